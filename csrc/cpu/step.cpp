@@ -1,0 +1,91 @@
+// The CPU step: splits a launch among threads. Compiled once for each instruction set, RF_ISA.
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "../kernels.h"
+#include "span.h"
+
+namespace rfkern::RF_ISA {
+namespace {
+
+// Elements below which waking another thread costs more than it saves.
+constexpr int64_t kGrain = 32768;
+constexpr int64_t kGrainWithNoise = 8192;
+
+// Past this many elements the operands outgrow the cache, and the destination is written around it.
+constexpr int64_t kStreamingElements = 1 << 21;
+
+template <class T>
+void run_span(const Launch& launch, const Row& row, int64_t begin, int64_t end, bool across_rows) {
+  const Head<T> head = head_of<T>(launch, row);
+  const bool streaming = across_rows && launch.rows * launch.width >= kStreamingElements &&
+                         launch.dest != launch.source && uintptr_t(launch.dest) % 64 == 0;
+  switch (Uses{int(head.uses)}.writes()) {
+    case 0:
+      return Span<T, 0>(launch, row, head, across_rows, streaming).run(begin, end);
+    case 1:
+      return Span<T, 1>(launch, row, head, across_rows, streaming).run(begin, end);
+    case 2:
+      return Span<T, 2>(launch, row, head, across_rows, streaming).run(begin, end);
+    default:
+      return Span<T, kMaxWrites>(launch, row, head, across_rows, streaming).run(begin, end);
+  }
+}
+
+// Gives `count` rows, from `row` on, the time of the next network call.
+template <class T>
+void write_times(const Launch& launch, const Row& row, int64_t count) {
+  const Head<T> head = head_of<T>(launch, row);
+  const Uses uses{int(head.uses)};
+  if (!uses.time()) return;
+  T* times = static_cast<T*>(launch.times);
+  for (int64_t i = 0; i < count; ++i) times[row.dest + i] = head.next_time;
+  if (!uses.doubled()) return;
+  for (int64_t i = 0; i < count; ++i) times[row.dest_null + i] = head.next_time;
+}
+
+// One thread's elements, and the times of the rows that begin among them.
+template <class T>
+void run_range(const Launch& launch, int64_t begin, int64_t end) {
+  if (begin == end) return;
+  const int64_t width = launch.width;
+  if (!launch.row_table && !launch.record_per_row) {
+    run_span<T>(launch, row_of(launch, 0), begin, end, true);
+    const int64_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
+    return write_times<T>(launch, row_of(launch, first), last - first);
+  }
+  for (int64_t index = begin / width; index * width < end; ++index) {
+    const Row row = row_of(launch, index);
+    const int64_t from = begin > index * width ? begin - index * width : 0;
+    run_span<T>(launch, row, from, least(width, end - index * width), false);
+    if (from == 0) write_times<T>(launch, row, 1);
+  }
+}
+
+void run_share(const Launch& launch, int64_t thread, int64_t threads) {
+  const int64_t total = launch.rows * launch.width;
+  const int64_t share = (total + threads * kTile - 1) / (threads * kTile) * kTile;
+  const int64_t begin = least(total, thread * share), end = least(total, begin + share);
+  launch.state_type == Dtype::float64 ? run_range<double>(launch, begin, end)
+                                      : run_range<float>(launch, begin, end);
+}
+
+}  // namespace
+
+const char* step(const Launch& launch, [[maybe_unused]] intptr_t threads) {
+#ifdef _OPENMP
+  const int64_t grain = launch.needs.noise() ? kGrainWithNoise : kGrain;
+  const int64_t useful = least<int64_t>(threads, launch.rows * launch.width / grain);
+  if (useful > 1) {
+    // A team of another size than torch's would make the runtime end and restart its threads.
+#pragma omp parallel num_threads(threads)
+    run_share(launch, omp_get_thread_num(), least<int64_t>(useful, omp_get_num_threads()));
+    return nullptr;
+  }
+#endif
+  run_share(launch, 0, 1);
+  return nullptr;
+}
+
+}  // namespace rfkern::RF_ISA

@@ -1,0 +1,50 @@
+// The CUDA step: launches the threads of thread.h on the caller's device and stream.
+#include <cuda_runtime.h>
+
+#include "../kernels.h"
+#include "dispatch.h"
+
+namespace rfkern::cuda {
+namespace {
+
+template <class Variant>
+__global__ void __launch_bounds__(kThreads) step_kernel(const Launch launch, bool aligned) {
+  Variant::run(launch, aligned, blockIdx.x, threadIdx.x);
+}
+
+struct StreamGrid {
+  cudaStream_t stream;
+
+  template <class Variant>
+  void run(const Launch& launch, bool aligned) {
+    step_kernel<Variant><<<Variant::blocks(launch), kThreads, 0, stream>>>(launch, aligned);
+  }
+};
+
+template <class Action>
+const char* on_device(int device, Action action) {
+  int previous = device;
+  cudaError_t error = cudaGetDevice(&previous);
+  if (error == cudaSuccess && previous != device) error = cudaSetDevice(device);
+  if (error == cudaSuccess) action();
+  const cudaError_t last = cudaGetLastError();
+  if (previous != device) cudaSetDevice(previous);
+  if (error == cudaSuccess) error = last;
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+}  // namespace
+
+const char* step(const Launch& launch, intptr_t stream) {
+  StreamGrid grid{reinterpret_cast<cudaStream_t>(stream)};
+  return on_device(launch.device, [&] { dispatch(launch, grid); });
+}
+
+const char* probe(int device) {
+  return on_device(device, [] {
+    cudaFuncAttributes attributes;
+    cudaFuncGetAttributes(&attributes, step_kernel<Variant<float, 1, false, false, false>>);
+  });
+}
+
+}  // namespace rfkern::cuda

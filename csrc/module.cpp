@@ -1,0 +1,139 @@
+// The Python module. It takes addresses and sizes, which rfkern/kernels/contract.py has checked.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+#include "kernels.h"
+
+namespace py = pybind11;
+
+namespace rfkern {
+namespace {
+
+// Below this a launch is shorter than handing the interpreter to another thread.
+constexpr int64_t kElementsWorthReleasing = 16384;
+
+template <class T = void>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+void run(Kernel kernel, const Launch& launch, intptr_t context) {
+  const int64_t elements = launch.rows * launch.width;
+  if (elements == 0) return;
+  std::optional<py::gil_scoped_release> released;
+  if (elements >= kElementsWorthReleasing) released.emplace();
+  if (const char* error = kernel(launch, context)) {
+    throw std::runtime_error(std::string("the step kernel did not launch: ") + error);
+  }
+}
+
+// The operands that stay the same through a run, bound once.
+class Step {
+ public:
+  Step(uintptr_t kernel, int device, int64_t rows, int64_t width, int state_type, uintptr_t table,
+       int64_t record_words, bool record_per_row, uintptr_t row_table, uintptr_t planes,
+       int64_t plane_stride, uintptr_t times, uintptr_t seeds, bool seed_per_row, uintptr_t scales,
+       bool scale_per_row, uintptr_t target, int target_type, bool target_per_row,
+       uintptr_t failure)
+      : kernel_(reinterpret_cast<Kernel>(kernel)) {
+    bound_.device = device, bound_.rows = rows, bound_.width = width;
+    bound_.state_type = Dtype(state_type);
+    bound_.table = pointer(table), bound_.record_words = record_words;
+    bound_.record_per_row = record_per_row, bound_.row_table = pointer<Row>(row_table);
+    bound_.planes = pointer(planes), bound_.plane_stride = plane_stride;
+    bound_.times = pointer(times);
+    bound_.seeds = pointer<uint64_t>(seeds), bound_.seed_per_row = seed_per_row;
+    bound_.scales = pointer(scales), bound_.scale_per_row = scale_per_row;
+    bound_.target = pointer(target), bound_.target_type = Dtype(target_type);
+    bound_.target_per_row = target_per_row;
+    bound_.failure = pointer<int64_t>(failure);
+  }
+
+  void launch(int64_t stage, int needs, uintptr_t source, int source_type, uintptr_t dest,
+              int dest_type, intptr_t context) const {
+    Launch launch = bound_;
+    launch.stage = stage, launch.needs = {needs};
+    launch.source = pointer(source), launch.source_type = Dtype(source_type);
+    launch.dest = pointer(dest), launch.dest_type = Dtype(dest_type);
+    run(kernel_, launch, context);
+  }
+
+ private:
+  Kernel kernel_;
+  Launch bound_{};
+};
+
+template <class T>
+Head<T> head_from(const std::array<double, 8>& words) {
+  return {T(words[0]),
+          T(words[1]),
+          T(words[2]),
+          T(words[3]),
+          {T(words[4]), T(words[5]), T(words[6]), 0}};
+}
+
+// A stage with no planes whose record comes by value, so that it needs no upload.
+void launch_immediate(uintptr_t kernel, int device, int64_t rows, int64_t width,
+                      const std::array<double, 8>& head, uint64_t seed, uintptr_t seeds,
+                      bool seed_per_row, uintptr_t source, int source_type, uintptr_t target,
+                      int target_type, uintptr_t dest, int dest_type, intptr_t context) {
+  Launch launch{};
+  launch.device = device, launch.rows = rows, launch.width = width;
+  launch.needs = {int(head[0])};
+  launch.seed = seed, launch.seeds = pointer<uint64_t>(seeds), launch.seed_per_row = seed_per_row;
+  launch.source = pointer(source), launch.source_type = Dtype(source_type);
+  launch.target = pointer(target), launch.target_type = Dtype(target_type);
+  launch.target_per_row = true;
+  launch.dest = pointer(dest), launch.dest_type = Dtype(dest_type);
+  if (launch.dest_type == Dtype::float64) {
+    launch.state_type = Dtype::float64, launch.immediate.wide = head_from<double>(head);
+  } else {
+    launch.state_type = Dtype::float32, launch.immediate.single = head_from<float>(head);
+  }
+  run(reinterpret_cast<Kernel>(kernel), launch, context);
+}
+
+uintptr_t address_of(Kernel kernel) { return reinterpret_cast<uintptr_t>(kernel); }
+
+// The instruction sets that this processor has, fastest first.
+py::dict cpu_kernels() {
+  py::dict kernels;
+#ifdef RF_WITH_X86
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    kernels["avx512"] = address_of(avx512::step);
+  }
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    kernels["avx2"] = address_of(avx2::step);
+  }
+#endif
+  kernels["baseline"] = address_of(baseline::step);
+  return kernels;
+}
+
+}  // namespace
+}  // namespace rfkern
+
+PYBIND11_MODULE(_native, module) {
+  using namespace rfkern;
+  py::class_<Step>(module, "Step")
+      .def(py::init<uintptr_t, int, int64_t, int64_t, int, uintptr_t, int64_t, bool, uintptr_t,
+                    uintptr_t, int64_t, uintptr_t, uintptr_t, bool, uintptr_t, bool, uintptr_t, int,
+                    bool, uintptr_t>())
+      .def("launch", &Step::launch);
+  module.def("launch_immediate", &launch_immediate);
+  module.def("cpu_kernels", &cpu_kernels);
+  module.attr("source_digest") = RF_SOURCE_DIGEST;
+#ifdef RF_WITH_CUDA
+  module.attr("cuda_kernel") = address_of(cuda::step);
+  module.def("cuda_problem", &cuda::probe);
+#else
+  module.attr("cuda_kernel") = 0;
+  module.def("cuda_problem", [](int) { return "rfkern was built without nvcc"; });
+#endif
+}
