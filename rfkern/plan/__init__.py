@@ -1,0 +1,1 @@
+"""Turns a method and a grid into a table of coefficients."""

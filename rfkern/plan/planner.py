@@ -1,0 +1,145 @@
+"""From traced stages to a table: which forms stay live, in which planes, and their weights."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from ..theory.methods import Method
+from ..theory.readings import Reading
+from . import record
+from .forms import Form
+from .trace import Action, TracedStage, trace
+
+_OPERAND_FLAGS = {
+    record.ON_SOURCE: record.SOURCE,
+    record.ON_TARGET: record.TARGET,
+    record.ON_NOISE: record.NOISE,
+}
+_ACTION_FLAGS = {Action.CALL: record.TIME, Action.CALL_GUIDED: record.TIME | record.DOUBLED}
+
+
+class Stage(NamedTuple):
+    """What the host needs to run one launch."""
+
+    number: int
+    needs: int  # Covers the stage's `uses`, and is the same for all stages but the first.
+    action: Action
+    step: int
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """A run as a table of float64 records. Its network times are ours, not yet the network's."""
+
+    times: tuple[float, ...]
+    table: npt.NDArray[np.float64]
+    stages: tuple[Stage, ...]
+    planes: int
+    calls: int
+    noisy: bool
+    guided: bool
+    signature: bytes  # Equal for plans with the same launches after the first.
+
+
+@functools.lru_cache(maxsize=128)
+def plan(
+    reading: Reading, method: Method, times: tuple[float, ...], from_noise: bool, observed: bool
+) -> Plan:
+    traced = trace(reading, method, times, from_noise=from_noise, observed=observed)
+    table, planes = _tabulate(traced)
+    broken = ~np.isfinite(table).all(axis=1)
+    if broken.any():
+        t = times[max(traced[broken.argmax()].step, 0)]
+        raise ValueError(
+            f"{method!r} has a coefficient that is not finite in the step from t={t:g}."
+        )
+    table.flags.writeable = False
+
+    first, *rest = table[:, record.USES].astype(int).tolist()
+    needs = [first, *[record.covering(rest)] * len(rest)] if rest else [first]
+    stages = tuple(Stage(i, needs[i], stage.action, stage.step) for i, stage in enumerate(traced))
+    actions = [stage.action for stage in traced]
+    return Plan(
+        times,
+        table,
+        stages,
+        planes,
+        calls=actions.count(Action.CALL) + actions.count(Action.CALL_GUIDED),
+        noisy=bool((first | needs[-1]) & record.NOISE),
+        guided=Action.CALL_GUIDED in actions,
+        signature=np.array([planes, needs[-1]]).tobytes() + bytes(actions),
+    )
+
+
+def _liveness(stages: list[TracedStage]) -> tuple[list[list[Form]], dict[Form, int]]:
+    """The forms that each stage must store, and the last stage that reads each of them."""
+    stored: list[list[Form]] = [[] for _ in stages]
+    last_read: dict[Form, int] = {}
+    for index in reversed(range(len(stages))):
+        for terms in (stages[index].dest, *(form.terms for form in stored[index])):
+            for operand in terms:
+                if isinstance(operand, Form) and operand not in last_read:
+                    last_read[operand] = index
+                    stored[operand.stage].append(operand)
+    return stored, last_read
+
+
+def _tabulate(stages: list[TracedStage]) -> tuple[npt.NDArray[np.float64], int]:
+    stored, last_read = _liveness(stages)
+    table = np.zeros((len(stages), record.WORDS))
+    plane_of: dict[Form, int] = {}
+    free: list[int] = []
+    planes = 0
+    guided = False
+    for index, (stage, writes) in enumerate(zip(stages, stored, strict=True)):
+        outputs = stage.dest, *(form.terms for form in writes)
+        reads = list({op: None for terms in outputs for op in terms if isinstance(op, Form)})
+        _check_size(len(reads), len(writes))
+        # A kernel loads before it stores, so a plane read for the last time can be written at once.
+        free += [plane_of[form] for form in reads if last_read[form] == index]
+        for form in writes:
+            plane_of[form] = free.pop() if free else planes
+            planes = max(planes, plane_of[form] + 1)
+        table[index] = _record(stage, reads, writes, plane_of, guided)
+        guided = stage.action is Action.CALL_GUIDED
+    return table, planes
+
+
+def _record(
+    stage: TracedStage,
+    reads: list[Form],
+    writes: list[Form],
+    plane_of: dict[Form, int],
+    guided: bool,
+) -> list[float]:
+    words = [0.0] * record.WORDS
+    flags = _ACTION_FLAGS.get(stage.action, 0)
+    for output, terms in enumerate((stage.dest, *(form.terms for form in writes))):
+        start = record.OUTPUTS + output * record.OUTPUT_WORDS
+        if output:
+            words[start + record.PLANE] = plane_of[writes[output - 1]]
+        for operand, weight in terms.items():
+            if isinstance(operand, Form):
+                words[start + record.ON_PLANES + reads.index(operand)] = weight
+            else:
+                words[start + operand] = weight
+                flags |= _OPERAND_FLAGS[operand]
+    if guided and flags & record.SOURCE:
+        flags |= record.GUIDED
+    words[record.USES] = record.uses(flags, len(reads), len(writes))
+    words[record.NOISE_TIME], words[record.DRAW] = stage.counter or (0.0, 0)
+    words[record.NEXT_TIME] = stage.time
+    words[record.READS : record.READS + len(reads)] = [plane_of[form] for form in reads]
+    return words
+
+
+def _check_size(reads: int, writes: int) -> None:
+    if reads > record.MAX_READS or writes > record.MAX_WRITES:
+        raise ValueError(
+            f"Between two network calls the method reads {reads} earlier values and keeps {writes} "
+            f"new ones. The limits are {record.MAX_READS} and {record.MAX_WRITES}: add values up "
+            "before the next call, where it needs only their sum."
+        )

@@ -1,0 +1,1 @@
+"""The mathematics: interpolations, predictions, flows, grids and methods."""

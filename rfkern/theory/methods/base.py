@@ -1,0 +1,62 @@
+"""What a method is, and what it may ask of the flow."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Generic
+
+from ..interpolations import Point
+from ..readings import Query, Reading, velocity
+from ..scalars import Value
+
+
+class MethodFlow(Generic[Value]):
+    """The flow as a method sees it.
+
+    Its values are symbols that can be added, and multiplied by numbers. `memory` is a dict that
+    lasts for one trajectory, for whatever a step leaves to later ones.
+    """
+
+    def __init__(self, reading: Reading, query: Query[Value], draw: Callable[[], Value]) -> None:
+        self.interpolation = reading.interpolation
+        self.memory: dict[Any, Any] = {}
+        self._reading, self._query, self._draw = reading, query, draw
+
+    def endpoints(self, z: Value, now: Point) -> tuple[Value, Value]:
+        """One network call: the conditional means (data, noise) at the state `z`."""
+        if isinstance(now.t, float):
+            self._reading.check_call(now.t)
+        return self._reading.endpoints(self._query, z, now)
+
+    def velocity(self, z: Value, now: Point) -> Value:
+        """One network call: dz/dt at the state `z`."""
+        return velocity(*self.endpoints(z, now), now)
+
+    def noise(self) -> Value:
+        """Fresh standard noise. One draw is allowed between two network calls."""
+        return self._draw()
+
+    def can_call(self, point: Point) -> bool:
+        """False at an end where the network says nothing, such as t = 1 for a data prediction."""
+        return self._reading.can_call(float(point.t))
+
+
+class Method(ABC):
+    """A rule for one step. Subclass it as a frozen dataclass: plans are cached by its value."""
+
+    @abstractmethod
+    def step(self, flow: MethodFlow[Value], z: Value, now: Point, then: Point) -> Value:
+        """The state at `then`, given the state `z` at `now`."""
+
+
+def check_method(method: object, name: str = "method") -> None:
+    if not isinstance(method, Method):
+        raise TypeError(
+            f"{name} must be an instance such as rfkern.NaturalEuler(), not {method!r}."
+        )
+    try:
+        hash(method)
+    except TypeError:
+        raise TypeError(
+            f"{type(method).__name__} must be hashable, since plans are cached by its value. "
+            "Declare it with @dataclass(frozen=True), and use tuples in place of lists."
+        ) from None

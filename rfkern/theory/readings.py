@@ -1,0 +1,136 @@
+"""How a network's output is read as the conditional means of data and noise.
+
+A reading holds no network and no tensor. The same lines run on tensors, for `flow.predict`, and
+on the planner's linear forms, which is how they end up inside the step kernel.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+from torch import Tensor
+
+from .interpolations import Interpolation, Point
+from .scalars import Scalar, Value
+
+# The network, called with an input, a time, and whether to apply guidance.
+Query: TypeAlias = Callable[[Value, Scalar, bool | Tensor], Value]
+
+# Each output is p·x1 + q·x0. A score is read as β·score = −x0, which is finite at t = 1.
+PREDICTIONS: dict[str, Callable[[Point], tuple[Scalar, Scalar]]] = {
+    "velocity": lambda now: (now.dalpha, now.dbeta),
+    "reverse_velocity": lambda now: (-now.dalpha, -now.dbeta),
+    "data": lambda now: (1.0, 0.0),
+    "noise": lambda now: (0.0, 1.0),
+    "v": lambda now: (-now.beta, now.alpha),
+    "score": lambda now: (0.0, -1.0),
+}
+
+# Where an end says nothing, stay this far from it, as a ratio of α and β.
+_MARGIN = 0.01
+_NEGLIGIBLE = 1e-6
+
+
+class Span(NamedTuple):
+    """The times at which a flow is defined.
+
+    A trajectory may run from `start` to `end`. The network may be called up to `last_call`, and
+    on to just before `end`: the two differ when it says nothing at the end itself.
+    """
+
+    start: float
+    end: float
+    last_call: float
+
+
+class Reading(ABC):
+    interpolation: Interpolation
+    prediction: str
+
+    @abstractmethod
+    def endpoints(
+        self, query: Query[Value], x: Value, now: Point, guided: bool | Tensor = False
+    ) -> tuple[Value, Value]:
+        """The conditional means (x1, x0) of data and noise, given X_t = x."""
+
+    @cached_property
+    def span(self) -> Span:
+        return self._span()
+
+    @abstractmethod
+    def _span(self) -> Span: ...
+
+    def can_call(self, t: float) -> bool:
+        """Whether the network says anything at time `t`."""
+        start, end, last_call = self.span
+        return (t > 0 or start == 0) and (t < end or last_call == end)
+
+    def check_call(self, t: float) -> None:
+        if not self.can_call(t):
+            start, _, last_call = self.span
+            raise ValueError(
+                f"A {self.prediction} prediction on {self.interpolation!r} says nothing at "
+                f"t={t:g}. Call it from t={start:.3g} to t={last_call:.6g}."
+            )
+
+
+@dataclass(frozen=True)
+class Direct(Reading):
+    """A network on the interpolation that it was trained on."""
+
+    interpolation: Interpolation
+    prediction: str
+
+    def __post_init__(self) -> None:
+        check_interpolation(self.interpolation)
+        if not isinstance(self.prediction, str) or self.prediction not in PREDICTIONS:
+            choices = ", ".join(map(repr, PREDICTIONS))
+            raise ValueError(f"prediction must be one of {choices}, not {self.prediction!r}.")
+
+    def endpoints(
+        self, query: Query[Value], x: Value, now: Point, guided: bool | Tensor = False
+    ) -> tuple[Value, Value]:
+        output = query(x, now.t, guided)
+        if self.prediction == "score":
+            output = now.beta * output
+        p, q = PREDICTIONS[self.prediction](now)
+        determinant = now.alpha * q - now.beta * p
+        data = (q / determinant) * x - (now.beta / determinant) * output
+        noise = (now.alpha / determinant) * output - (p / determinant) * x
+        return data, noise
+
+    def output(self, data: Value, noise: Value, now: Point) -> Value:
+        """What a perfect network returns, given the conditional means."""
+        p, q = PREDICTIONS[self.prediction](now)
+        output = p * data + q * noise
+        return output / now.beta if self.prediction == "score" else output
+
+    def _span(self) -> Span:
+        first, last = self.interpolation.points([0.0, 1.0])
+        start = 0.0 if self._says_something(first) else self.interpolation.time_of(_MARGIN, 1.0)
+        stop = 1.0 if self._says_something(last) else self.interpolation.time_of(1.0, _MARGIN)
+        return Span(float(start), 1.0, float(stop))
+
+    def _says_something(self, now: Point) -> bool:
+        p, q = PREDICTIONS[self.prediction](now)
+        determinant = abs(float(now.alpha * q - now.beta * p))
+        return _NEGLIGIBLE * math.hypot(now.alpha, now.beta) < determinant < math.inf
+
+
+def check_interpolation(interpolation: object) -> None:
+    if not isinstance(interpolation, Interpolation):
+        raise TypeError(
+            f"interpolation must be an instance such as rfkern.Straight(), not {interpolation!r}."
+        )
+
+
+def velocity(data: Value, noise: Value, now: Point) -> Value:
+    if isinstance(now.dbeta, float) and not math.isfinite(now.dalpha + now.dbeta):
+        raise ValueError(
+            f"The velocity of this interpolation is infinite at t={now.t:g}. Use another time, "
+            "or a natural method such as NaturalEuler, which needs no velocity."
+        )
+    return now.dalpha * data + now.dbeta * noise
