@@ -1,0 +1,3 @@
+from .edges.command import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""What users call, built on the runtime."""

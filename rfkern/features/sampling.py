@@ -1,0 +1,102 @@
+"""Sampling in one call."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..kernels.backends import backend_for
+from ..plan import record
+from ..runtime.pool import Pool
+from ..runtime.request import Start, parse_shape
+from ..runtime.seeds import Seed, parse_seed
+from ..theory.cond import Cond
+from ..theory.flow import Flow
+from ..theory.methods import Method
+from ..theory.networks import check_dtype
+from ..theory.steps import Steps
+from .sampler import NATURAL_EULER, Callback, Sampler, Trajectory
+
+# Fresh memory costs more in page faults than a step does, so a little is kept between calls.
+_POOL = Pool(most=4, most_bytes=64 * 2**20)
+
+_START_NOISE = (record.NOISE, 0.0, record.START_STREAM, 0.0, 0.0, 0.0, 1.0, 0.0)
+
+
+def sample(
+    flow: Flow,
+    start: Start,
+    *,
+    steps: Steps,
+    method: Method = NATURAL_EULER,
+    seed: Seed = None,
+    cond: Cond | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+    callback: Callback | None = None,
+    grad: bool = False,
+) -> Tensor:
+    """Carry noise to data along a flow.
+
+    Args:
+        flow: What to sample.
+        start: A shape, batch first, or the state at the grid's first time. It is not modified.
+        steps: A count, spread evenly over the flow's span, or increasing times in [0, 1].
+        method: The rule for one step.
+        seed: An integer for the batch, or one for each row. None draws one from torch's generator.
+        cond: The network's keyword arguments. Each tensor has a first dimension of the batch or 1.
+        backend: "cpu", "cuda", "triton" or "torch". By default the fastest for the device.
+        progress: Show a bar.
+        callback: Called as `callback(step, t, x)` after each step, with its own copy of the state
+            at t. To change the state, edit `x` or return another tensor.
+        grad: Record the run for autograd, on the "torch" back end.
+
+    Returns:
+        A new tensor, with the dtype and layout of `start`, or else the network's dtype.
+
+    Raises:
+        NonFiniteError: If a NaN or an infinity appears. It names the row and the step.
+    """
+    sampler = _sampler(flow, steps, method, backend)
+    return sampler(start, seed=seed, cond=cond, progress=progress, callback=callback, grad=grad)
+
+
+def trajectory(
+    flow: Flow,
+    start: Start,
+    *,
+    steps: Steps,
+    method: Method = NATURAL_EULER,
+    seed: Seed = None,
+    cond: Cond | None = None,
+    backend: str | None = None,
+    progress: bool = False,
+    grad: bool = False,
+) -> Trajectory:
+    """As `sample`, but returns `(times, states)`: the state at every time of the grid."""
+    sampler = _sampler(flow, steps, method, backend)
+    return sampler.trajectory(start, seed=seed, cond=cond, progress=progress, grad=grad)
+
+
+def noise(
+    shape: Sequence[int],
+    *,
+    seed: Seed = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """The standard normal noise that `sample` starts from under `seed`."""
+    if dtype is not None:
+        check_dtype("dtype", dtype)
+    result = torch.empty(parse_shape("shape", shape), dtype=dtype, device=device)
+    kernel, key = backend_for(backend, result.device), parse_seed(seed, len(result))
+    key = key.to(result.device) if isinstance(key, Tensor) else key
+    kernel.immediate(_START_NOISE, key, None, None, result)
+    return result
+
+
+def _sampler(flow: Flow, steps: Steps, method: Method, backend: str | None) -> Sampler:
+    sampler = Sampler(flow, steps=steps, method=method, backend=backend)
+    sampler._pool = _POOL
+    return sampler

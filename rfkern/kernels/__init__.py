@@ -1,0 +1,1 @@
+"""The step kernel: one contract and four back ends."""

@@ -1,0 +1,129 @@
+"""What every back end implements: bind a run's buffers once, then launch stages on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..plan import record
+from ..theory.networks import state_dtype
+
+# A failure flag holds `record << ELEMENT_BITS | element` for the first value that was not finite.
+ELEMENT_BITS = 40
+NO_FAILURE = 2**63 - 1
+
+# The columns of a row table.
+FIRST, SLOT, SOURCE, SOURCE_NULL, DEST, DEST_NULL, OFFSET = range(7)
+ROW_WORDS = 7
+
+# step(stage, needs, source, dest). Both tensors are contiguous, on the operands' device, of a
+# dtype that `fits` the state, and as large as the stage's branches need: the caller sees to that.
+Step: TypeAlias = Callable[[int, int, Tensor | None, Tensor], None]
+
+
+def fits(dtype: torch.dtype, state: torch.dtype) -> bool:
+    """Whether a kernel in the precision `state` can read and write `dtype`."""
+    return dtype == state or (state == torch.float32 and dtype in (torch.bfloat16, torch.float16))
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """The buffers of a run. docs/architecture.md says what a launch does with them.
+
+    Seeds, scales and the target have one entry, which rows share, or one for each slot. Without a
+    row table, row i is slot i, and its null branch is `rows` further on.
+    """
+
+    rows: int
+    width: int
+    table: Tensor  # (records, WORDS or SHORT_WORDS)
+    planes: Tensor | None = None  # (planes, at least slots × width)
+    times: Tensor | None = None
+    seeds: Tensor | None = None
+    scales: Tensor | None = None
+    target: Tensor | None = None  # (1 or slots, width)
+    failure: Tensor | None = None  # One flag, or with a row table one for each slot.
+    row_table: Tensor | None = None  # (rows, ROW_WORDS)
+    record_per_row: bool = False  # Row i starts at record i.
+
+    def __post_init__(self) -> None:
+        state, device = self.table.dtype, self.table.device
+        if state != state_dtype(state) or self.table.shape[1] not in (
+            record.WORDS,
+            record.SHORT_WORDS,
+        ):
+            raise ValueError(
+                f"The table is not one of records: {state}, {tuple(self.table.shape)}."
+            )
+        target = (
+            state
+            if self.target is None or not fits(self.target.dtype, state)
+            else self.target.dtype
+        )
+        expected = {
+            "table": (state, self.rows * self.table.shape[1] if self.record_per_row else 0),
+            "planes": (state, 0),
+            "times": (state, self.rows),
+            "seeds": (torch.int64, self.rows if self.seed_per_row else 1),
+            "scales": (state, self.rows if self.scale_per_row else 1),
+            "target": (target, self.width * (self.rows if self.target_per_row else 1)),
+            "failure": (torch.int64, 1),
+            "row_table": (torch.int64, self.rows * ROW_WORDS),
+        }
+        for name, (dtype, least) in expected.items():
+            tensor = getattr(self, name)
+            if tensor is not None and not (
+                (tensor.dtype, tensor.device) == (dtype, device)
+                and tensor.is_contiguous()
+                and tensor.numel() >= least
+            ):
+                raise ValueError(f"{name} must be {least} or more contiguous {dtype} on {device}.")
+        if self.planes is not None and self.plane_stride < self.rows * self.width:
+            raise ValueError(f"A plane must hold {self.rows} rows of {self.width}.")
+
+    @property
+    def plane_stride(self) -> int:
+        return 0 if self.planes is None else self.planes.shape[1]
+
+    @property
+    def seed_per_row(self) -> bool:
+        return self.seeds is not None and len(self.seeds) > 1
+
+    @property
+    def scale_per_row(self) -> bool:
+        return self.scales is not None and len(self.scales) > 1
+
+    @property
+    def target_per_row(self) -> bool:
+        return self.target is not None and len(self.target) > 1
+
+
+class Backend(ABC):
+    name: str
+    capturable = False
+
+    @abstractmethod
+    def bind(self, operands: Operands) -> Step: ...
+
+    def immediate(
+        self,
+        head: Sequence[float],
+        seed: int | Tensor,
+        source: Tensor | None,
+        target: Tensor | None,
+        dest: Tensor,
+    ) -> None:
+        """Run one short record given by value, on contiguous tensors of `dest`'s shape."""
+        table = torch.tensor([head], dtype=state_dtype(dest.dtype), device=dest.device)
+        seeds = seed if isinstance(seed, Tensor) else torch.tensor([seed], device=dest.device)
+        rows, width = rows_and_width(dest.shape)
+        target = None if target is None else target.view(rows, width)
+        operands = Operands(rows, width, table, seeds=seeds, target=target)
+        self.bind(operands)(0, int(head[record.USES]), source, dest)
+
+
+def rows_and_width(shape: torch.Size) -> tuple[int, int]:
+    return shape[0], shape[1:].numel()

@@ -1,0 +1,135 @@
+"""The Triton back end: picks a variant of the kernel and launches it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._triton.step import step_kernel
+from ..plan import record
+from .contract import Backend, Operands, Step, rows_and_width
+from .native import current_stream
+
+_INTERPRETED = not isinstance(step_kernel, triton.JITFunction)
+WARPS = 4
+_QUADS_A_THREAD = 2
+
+
+class Variant(NamedTuple):
+    """The kernel's compile-time arguments."""
+
+    needs: int
+    per_row: bool
+    aligned: bool
+    quads: int
+    interpreted: bool
+
+    @classmethod
+    def choose(
+        cls, needs: int, rows: int, width: int, per_row: bool, state: torch.dtype
+    ) -> "Variant":
+        light = record.reads_of(needs) <= 1 and state == torch.float32 and not per_row
+        quads = 32 * WARPS * (_QUADS_A_THREAD if light else 1)
+        aligned = (width if per_row else rows * width) % 4 == 0
+        return cls(needs, per_row, aligned, 8192 if _INTERPRETED else quads, _INTERPRETED)
+
+    def programs(self, rows: int, width: int) -> int:
+        quads = rows * -(-width // 4) if self.per_row else -(-rows * width // 4)
+        return -(-quads // self.quads)
+
+
+class _Launcher:
+    """One variant on one grid. After the first launch it skips Triton's 15 µs of dispatch."""
+
+    def __init__(self, variant: Variant, programs: int, device: int) -> None:
+        self._variant, self._grid, self._device = variant, (programs, 1, 1), device
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._compiled is not None and torch.cuda.current_device() == self._device:
+            self._compiled(*arguments, *self._variant, stream=current_stream(self._device))
+        elif self._grid[0] > 0:
+            with torch.cuda.device(self._device):
+                constants = map(tl.constexpr, self._variant) if _INTERPRETED else self._variant
+                kernel = step_kernel[self._grid](*arguments, *constants, num_warps=WARPS)
+                self._compiled = None if _INTERPRETED else kernel[self._grid]
+
+
+def _kind(tensor: Tensor | None) -> tuple[torch.dtype, bool] | None:
+    """What Triton specialises on."""
+    return None if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0)
+
+
+def is_per_row(operands: Operands, needs: int) -> bool:
+    return operands.row_table is not None or bool(
+        operands.rows > 1
+        and (
+            operands.record_per_row
+            or (needs & record.NOISE and operands.seed_per_row)
+            or (needs & record.GUIDED and operands.scale_per_row)
+            or (needs & record.TARGET and not operands.target_per_row)
+        )
+    )
+
+
+class TritonBackend(Backend):
+    name = "triton"
+    capturable = True
+
+    def __init__(self) -> None:
+        self._immediates: dict[tuple[object, ...], _Launcher] = {}
+
+    def bind(self, operands: Operands) -> Step:
+        rows, width, table = operands.rows, operands.width, operands.table
+        bound = (
+            *(rows, width, table, table.shape[1], operands.row_table),
+            *(operands.planes, operands.plane_stride, operands.times, operands.seeds),
+            *(operands.scales, operands.target, operands.failure, int(operands.record_per_row)),
+            *map(int, (operands.seed_per_row, operands.scale_per_row, operands.target_per_row)),
+            *(0, 0.0, 0.0, 0.0, 0.0, 0.0),
+        )
+        launchers: dict[tuple[object, ...], _Launcher] = {}
+
+        def step(stage: int, needs: int, source: Tensor | None, dest: Tensor) -> None:
+            key = needs, _kind(source), _kind(dest)
+            if key not in launchers:
+                variant = Variant.choose(
+                    needs, rows, width, is_per_row(operands, needs), table.dtype
+                )
+                if operands.plane_stride % 4:
+                    variant = variant._replace(aligned=False)
+                launchers[key] = _Launcher(
+                    variant, variant.programs(rows, width), dest.get_device()
+                )
+            launchers[key](source, dest, stage, *bound)
+
+        return step
+
+    def immediate(
+        self,
+        head: Sequence[float],
+        seed: int | Tensor,
+        source: Tensor | None,
+        target: Tensor | None,
+        dest: Tensor,
+    ) -> None:
+        needs, (rows, width) = int(head[record.USES]), rows_and_width(dest.shape)
+        seeds, seed = (seed, 0) if isinstance(seed, Tensor) else (None, seed)
+        per_row = seeds is not None and len(seeds) > 1
+        key = needs, rows, width, per_row, *map(_kind, (source, target, dest, seeds))
+        launcher = self._immediates.get(key)
+        if launcher is None:
+            variant = Variant.choose(needs, rows, width, per_row, dest.dtype)
+            launcher = _Launcher(variant, variant.programs(rows, width), dest.get_device())
+            if len(self._immediates) >= 256:
+                self._immediates.clear()
+            self._immediates[key] = launcher
+        launcher(
+            *(source, dest, 0, rows, width, None, 0, None, None, 0, None, seeds, None, target),
+            *(None, 0, int(per_row), 0, 1, seed),
+            *(float(head[record.NOISE_TIME]), float(head[record.DRAW])),
+            *map(float, head[record.OUTPUTS : record.OUTPUTS + record.PLANE]),
+        )

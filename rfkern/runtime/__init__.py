@@ -1,0 +1,1 @@
+"""Buffers, the step loop, compilation and graph capture."""

@@ -1,0 +1,80 @@
+"""The step loop: launch a stage, then hand its destination to the network or an observer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from ..plan.planner import Stage
+from ..plan.trace import Action
+from ..theory.cond import Cond
+from ..theory.networks import Network
+from .request import Observer, Request
+from .workspace import Workspace
+
+# The network's output for what is in the workspace, by the number of branches.
+Calls: TypeAlias = Mapping[int, Callable[[], Tensor]]
+
+_OBSERVE = Action.OBSERVE
+
+
+def bind_calls(space: Workspace, net: Network, conds: Mapping[int, Cond]) -> Calls:
+    def bind(x: Tensor, t: Tensor, cond: Cond) -> Callable[[], Tensor]:
+        shape, as_source = x.shape, space.as_source
+        if not shape.numel():  # Many networks cannot take an empty batch, and none need to.
+            return lambda: x
+        # New aliases, so that a network's `requires_grad_` or `unsqueeze_` lasts for one call.
+        alias = Tensor.clone if torch.is_grad_enabled() else Tensor.detach
+        return lambda: as_source(net(alias(x), alias(t), **cond), shape)
+
+    return {count: bind(x, t, conds[count]) for count, (x, t) in space.arguments.items()}
+
+
+def advance(
+    space: Workspace,
+    stages: Sequence[Stage],
+    source: Tensor | None,
+    calls: Calls,
+    observer: Observer | None = None,
+) -> Tensor | None:
+    """Run stages that are followed by a call or an observation, and return the last answer."""
+    step, net_input, observed = space.step, space.input, 0
+    for number, needs, action, _ in stages:
+        if action is not _OBSERVE:
+            step(number, needs, source, net_input)
+            del source  # The network may want its memory.
+            source = calls[action]()
+        elif observer is not None:
+            state = observer.buffer(observed)
+            step(number, needs, source, state)
+            source = space.as_source(observer.seen(observed, state), state.shape, "callback")
+            observed += 1
+    return source
+
+
+def run(space: Workspace, request: Request, calls: Calls, stages: Sequence[Stage]) -> Tensor:
+    """A whole trajectory, into a new tensor. The last stage writes it."""
+    start, layout = request.start, space.layout
+    space.load(request)
+    if request.on_call is not None:
+        calls = {count: _followed_by(call, request.on_call) for count, call in calls.items()}
+    source = None if start is None else space.as_source(start, layout.shape)
+    source = advance(space, stages[:-1], source, calls, request.observer)
+
+    dtype = layout.dtype if start is None else start.dtype
+    written = dtype if dtype in space.dtypes else space.state_dtype
+    result = torch.empty(layout.shape, dtype=written, device=layout.device)
+    space.step(stages[-1].number, stages[-1].needs, source, result)
+    if start is None or (written == dtype and start.is_contiguous()):
+        return result
+    return torch.empty_like(start, device=layout.device).copy_(result)
+
+
+def _followed_by(call: Callable[[], Tensor], notify: Callable[[], object]) -> Callable[[], Tensor]:
+    def call_and_notify() -> Tensor:
+        output = call()
+        notify()
+        return output
+
+    return call_and_notify

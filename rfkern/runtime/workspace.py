@@ -1,0 +1,87 @@
+"""The buffers of one run, with the kernel bound to them."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..kernels.contract import NO_FAILURE, Operands, fits, rows_and_width
+from ..plan import record
+from ..plan.planner import Plan
+from ..theory.networks import check_output, state_dtype
+from .request import Layout, Request
+from .schedule import Schedule
+from .seeds import upload
+
+
+class Workspace:
+    """Whatever differs between runs of one layout is loaded into these buffers, never passed."""
+
+    def __init__(self, layout: Layout, plan: Plan) -> None:
+        self.layout = layout
+        self.state_dtype = state = state_dtype(layout.dtype)
+        rows, width = rows_and_width(layout.shape)
+        branches = 2 if plan.guided else 1
+
+        def empty(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.empty(shape, dtype=dtype, device=layout.device)
+
+        # A tensor made under inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self.input = empty(layout.dtype, branches * rows, *layout.shape[1:])
+            self.times = empty(state, branches * rows)
+            self.planes = empty(state, plan.planes, 16 * math.ceil(rows * width / 16))
+            self.table = empty(state, len(plan.stages), record.WORDS)
+            self.seeds = empty(torch.int64, max(1, layout.seeds))
+            self.scales = empty(state, max(1, layout.scales))
+            self.failure = empty(torch.int64, 1).fill_(NO_FAILURE)
+            # The network's arguments, by the number of branches in the call.
+            self.arguments = {
+                count: (self.input[: count * rows], self.times[: count * rows])
+                for count in range(1, branches + 1)
+            }
+        operands = Operands(
+            rows, width, self.table, self.planes, self.times, self.seeds, self.scales,
+            failure=self.failure,
+        )  # fmt: skip
+        self.step = layout.backend.bind(operands)
+        self.nbytes = self.input.nbytes + self.planes.nbytes + self.times.nbytes + self.table.nbytes
+        self.dtypes = frozenset(d for d in (state, torch.bfloat16, torch.float16) if fits(d, state))
+        self._times_address = self.times.data_ptr()
+        self._schedule: Schedule | None = None
+        self._seed: float | None = None
+        self._scale: float | None = None
+
+    def load(self, request: Request) -> None:
+        if request.schedule is not self._schedule:
+            upload(request.schedule.table, self.table)
+            self._schedule = request.schedule
+        self._seed = _refill(self.seeds, request.seed, self._seed)
+        self._scale = _refill(self.scales, request.scale, self._scale)
+
+    def as_source(self, output: Tensor, shape: torch.Size, who: str = "The network") -> Tensor:
+        """`output` as the kernel can read it, copied only if it must be."""
+        if not (
+            type(output) is Tensor
+            and output.shape == shape
+            and output.dtype in self.dtypes
+            and output.is_contiguous()
+            and output.device == self.layout.device
+            and not output.is_neg()
+            and output.data_ptr() != self._times_address
+        ):
+            check_output(output, shape, who)
+            dtype = output.dtype if output.dtype in self.dtypes else self.state_dtype
+            return torch.empty(shape, dtype=dtype, device=self.layout.device).copy_(output)
+        return output
+
+
+def _refill(buffer: Tensor, values: float | Tensor | None, held: float | None) -> float | None:
+    """Put `values` in a buffer that holds the number `held`, and return the number it holds now."""
+    if isinstance(values, Tensor):
+        upload(values, buffer[: len(values)])
+        return None
+    if values is None or values == held:
+        return held
+    buffer.fill_(values)
+    return values
