@@ -1,0 +1,138 @@
+"""Time per step with a network that costs nothing: ours, the peers, and the memory's own limit."""
+
+import itertools
+import subprocess
+import sys
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import rfkern as rf
+
+from . import formulas, peers
+from .peers import Loop, Net
+from .report import Settings, print_table, save, shape_name
+from .timing import Run, interleaved
+
+STEPS = 32
+SHAPES = [(1, 50, 32), (1, 4096, 64), (16, 262_144), (100_000, 2)]
+PAST_GPU_CACHE = [(256, 262_144), (32 * 2**20, 2)]
+KINDS: dict[str, tuple[str, rf.Interpolation, rf.Method]] = {
+    "euler": ("Euler on a straight path", rf.Straight(), rf.NaturalEuler()),
+    "natural": ("Natural Euler on a spherical path", rf.Spherical(), rf.NaturalEuler()),
+    "stochastic": ("A stochastic step", rf.Straight(), rf.NaturalSDE(2.0)),
+}
+
+
+def _ours(kind: str, net: Net, device: torch.device) -> dict[str, Loop]:
+    _, interpolation, method = KINDS[kind]
+    sampler = partial(rf.Sampler, rf.Flow(net, interpolation), steps=STEPS, method=method)
+    samplers = {"rfkern": sampler()}
+    if device.type == "cuda":
+        samplers["rfkern triton"] = sampler(backend="triton")
+    return {name: partial(made, seed=0) for name, made in samplers.items()}
+
+
+def _peers(kind: str, net: Net, x: Tensor) -> dict[str, Loop | None]:
+    theirs = partial(peers.rectified_flow, net=net, steps=STEPS, like=x)
+    if kind == "euler":
+        return {
+            "diffusers": peers.diffusers_euler(net, STEPS, x.device),
+            "rectified-flow": theirs("euler_sampler.EulerSampler", path="straight"),
+            "flow_matching": peers.flow_matching(net, STEPS, x.device),
+        }
+    if kind == "natural":
+        return {
+            "rectified-flow": theirs("curved_euler_sampler.CurvedEulerSampler", path="spherical")
+        }
+    curved = "stochastic_curved_euler_sampler.StochasticCurvedEulerSampler"
+    return {
+        "diffusers": peers.diffusers_euler(net, STEPS, x.device, stochastic=True),
+        "rectified-flow": theirs(curved, path="straight"),
+    }
+
+
+def _limits(x: Tensor, output: Tensor) -> dict[str, Run]:
+    third = torch.empty_like(x)
+    # A copy in float32, since the state is.
+    source, copy = x.float(), torch.empty_like(x, dtype=torch.float32)
+
+    def repeated(operation: Run) -> None:
+        for _ in range(STEPS):
+            operation()
+
+    return {
+        "torch.add": partial(repeated, partial(torch.add, x, output, out=third)),
+        "copy": partial(repeated, partial(copy.copy_, source)),
+    }
+
+
+def _measure(
+    kind: str, shape: tuple[int, ...], dtype: torch.dtype, settings: Settings
+) -> dict[str, float]:
+    x, output = (torch.randn(shape, device=settings.device).to(dtype) for _ in range(2))
+
+    def net(x: Tensor, t: Tensor) -> Tensor:
+        return output
+
+    loops, eager = _ours(kind, net, x.device), formulas.eager(kind, net, STEPS)
+    for name, loop in _peers(kind, net, x).items():
+        loops[name if loop else f"eager torch for {name}"] = loop or eager
+    loops["eager torch"] = eager
+    if kind != "natural":
+        loops["torch.compile"] = formulas.compiled(kind, net, STEPS, x.device)
+    runs = {name: partial(loop, x) for name, loop in loops.items()} | _limits(x, output)
+    times = interleaved(runs, x.device, settings.seconds)
+    return {name: time / STEPS for name, time in times.items()}
+
+
+def _row(shape: tuple[int, ...], dtype: torch.dtype, times: dict[str, float]) -> dict[str, object]:
+    row: dict[str, object] = {
+        "shape": shape_name(shape),
+        "dtype": str(dtype).removeprefix("torch."),
+    }
+    for name, time in times.items():
+        shown = f"{time:,.0f}" if time >= 100 else f"{time:.3g}"
+        row[name] = (
+            shown if name.startswith("rfkern") else f"{shown} ({time / times['rfkern']:.2f}×)"
+        )
+    if shape in PAST_GPU_CACHE:
+        # We read and write the state, read the output, and write the input and a time a row.
+        moved = 8 + 2 * dtype.itemsize + 4 / shape[1]
+        rates = (moved / times[name] * times["copy"] / 8 for name in ("rfkern", "rfkern triton"))
+        row["of copy bandwidth"] = ", ".join(f"{rate:.0%}" for rate in rates)
+    return row
+
+
+def _overheads(settings: Settings) -> dict[str, object]:
+    x = torch.randn(SHAPES[0], device=settings.device)
+    flow = rf.Flow(lambda x, t: x)
+    sampler = rf.Sampler(flow, steps=STEPS)
+    runs = {"sample": partial(rf.sample, flow, x, steps=STEPS), "Sampler": partial(sampler, x)}
+    times = interleaved(runs, settings.device, settings.seconds)
+    script = (
+        "import time, torch; t = time.perf_counter(); import rfkern; print(time.perf_counter() - t)"
+    )
+    importing = float(subprocess.check_output([sys.executable, "-c", script]))
+    return {
+        "rf.sample over a Sampler, µs a call": times["sample"] - times["Sampler"],
+        "import rfkern after torch, s": importing,
+    }
+
+
+def run(settings: Settings) -> None:
+    shapes = SHAPES + (PAST_GPU_CACHE if settings.device.type == "cuda" else [])
+    results: list[dict[str, object]] = []
+    for kind, (title, _, _) in KINDS.items():
+        rows = []
+        for shape, dtype in itertools.product(shapes, (torch.float32, torch.bfloat16)):
+            if settings.only in f"{kind} {'x'.join(map(str, shape))} {dtype}":
+                times = _measure(kind, shape, dtype, settings)
+                results.append({"step": kind, "shape": shape, "dtype": str(dtype), "µs": times})
+                rows.append(_row(shape, dtype, times))
+        print_table(f"{title}: µs a step over {STEPS} steps (and as a multiple of ours)", rows)
+    if not settings.only:
+        results.append(_overheads(settings))
+        print_table("Fixed costs", results[-1:])
+    save(settings, results)

@@ -1,0 +1,1 @@
+"""Where rfkern meets other programs: diffusers and the command line."""

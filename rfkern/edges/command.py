@@ -1,0 +1,29 @@
+"""The `rfkern` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from . import sample_command
+
+_COMMANDS = {
+    "sample": (sample_command, "sample a model and write a PNG"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="rfkern", description="Sample rectified flows.")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary))
+    arguments = parser.parse_args(argv)
+    try:
+        return _COMMANDS[arguments.command][0].run(arguments)
+    except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:
+        if arguments.traceback:
+            raise
+        print(f"rfkern {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,55 @@
+"""Compiles variants of the Triton kernel for a GPU that need not be there, into a folder."""
+
+import itertools
+import sys
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from rfkern._triton.step import step_kernel
+from rfkern.kernels.conformance import EVERYTHING
+from rfkern.kernels.triton import WARPS, Variant
+from rfkern.plan import record
+
+PLAIN = record.SOURCE | record.TIME
+VARIANTS = {
+    "euler": (record.uses(PLAIN, 1, 1), False, "fp32", ["row_table"]),
+    "noise": (record.uses(PLAIN | record.NOISE, 1, 1), False, "bf16", ["row_table"]),
+    "seeds": (record.uses(PLAIN | record.NOISE, 1, 1), True, "fp16", ["row_table"]),
+    "rows": (record.uses(EVERYTHING, 8, 3), True, "fp32", []),
+    "double": (record.uses(PLAIN | record.NOISE, 1, 1), False, "fp64", ["row_table"]),
+    "immediate": (7, False, "fp32", ["table", "row_table", "planes", "seeds", "failure"]),
+}
+
+
+def compile_variant(architecture, needs, per_row, dtype, absent):
+    state = "fp64" if dtype == "fp64" else "fp32"
+    pointers = dict.fromkeys(["table", "planes", "times", "scales"], state)
+    pointers |= dict.fromkeys(["source", "dest", "target"], dtype)
+    pointers |= dict.fromkeys(["row_table", "seeds", "failure"], "i64")
+    variant = Variant.choose(
+        needs, 8, 64, per_row, torch.float64 if dtype == "fp64" else torch.float32
+    )
+    constants = dict(zip(step_kernel.arg_names[-len(variant) :], variant, strict=True))
+    constants |= dict.fromkeys(absent)
+    signature, attributes = {}, {}
+    for index, parameter in enumerate(step_kernel.params):
+        name = parameter.name
+        if name in constants:
+            signature[name] = "constexpr"
+        elif name in pointers:
+            signature[name] = "*" + pointers[name]
+            attributes[(index,)] = [["tt.divisibility", 16]]
+        else:
+            signature[name] = parameter.annotation
+    source = ASTSource(step_kernel, signature, constants, attributes)
+    return triton.compile(source, GPUTarget("cuda", architecture, 32), {"num_warps": WARPS})
+
+
+if __name__ == "__main__":
+    for architecture, name in itertools.product((80, 90), VARIANTS):
+        kernel = compile_variant(architecture, *VARIANTS[name])
+        Path(sys.argv[1], f"{name}-{architecture}.cubin").write_bytes(kernel.asm["cubin"])

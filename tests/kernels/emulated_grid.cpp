@@ -1,0 +1,28 @@
+// Runs the CUDA kernel's threads one by one on the host, last first, so that a machine with no GPU
+// tests its dispatch, indexing and arithmetic. Built with UBSan, it traps on a misaligned access.
+#include "cuda/dispatch.h"
+
+namespace {
+
+struct EmulatedGrid {
+  template <class Variant>
+  void run(const rfkern::Launch& launch, bool aligned) {
+    for (int64_t block = Variant::blocks(launch) - 1; block >= 0; --block) {
+      for (int thread = rfkern::cuda::kThreads - 1; thread >= 0; --thread) {
+        Variant::run(launch, aligned, block, thread);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+extern "C" const char* step(const rfkern::Launch& launch, intptr_t) {
+  EmulatedGrid grid;
+  rfkern::cuda::dispatch(launch, grid);
+  return nullptr;
+}
+
+extern "C" void philox(uint32_t (&counter)[1][4], uint32_t (&key)[1][2]) {
+  rfkern::philox<rfkern::OneLane>(counter, key);
+}

@@ -1,0 +1,70 @@
+"""What only a real GPU can show."""
+
+import pytest
+import torch
+
+import rfkern as rf
+from rfkern.kernels.philox import normal
+from tests.support import TARGETS
+
+pytestmark = pytest.mark.gpu
+FUSED = [p.values[0].backend for p in TARGETS if p.values[0].backend in ("cuda", "triton")]
+each_backend = pytest.mark.parametrize("backend", FUSED)
+OPTIONS = {"steps": 5, "method": rf.NaturalSDE(2.0), "seed": 0}
+
+
+def decay(x, t):
+    return -x
+
+
+@each_backend
+def test_another_stream(backend):
+    expected = rf.sample(rf.Flow(decay), (64, 4096), **OPTIONS)
+
+    def slow(x, t):
+        torch.cuda._sleep(2_000_000)
+        return -x
+
+    with torch.cuda.stream(torch.cuda.Stream()):
+        result = rf.sample(rf.Flow(slow, device="cuda"), (64, 4096), backend=backend, **OPTIONS)
+        torch.testing.assert_close(result.cpu(), expected)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
+@each_backend
+def test_another_gpu_than_the_current_one(backend):
+    result = rf.sample(rf.Flow(decay, device="cuda:1"), (8, 33), backend=backend, **OPTIONS)
+    assert (result.device.index, torch.cuda.current_device()) == (1, 0)
+    torch.testing.assert_close(result.cpu(), rf.sample(rf.Flow(decay), (8, 33), **OPTIONS))
+
+
+@each_backend
+@pytest.mark.parametrize("per_row", [False, True])
+def test_more_than_2_to_the_31_elements(backend, per_row):
+    if torch.cuda.mem_get_info()[1] < 40 * 2**30:
+        pytest.skip("needs 40 GiB")
+    rows, width = 2**16 + 3, 2**15
+    flow = rf.Flow(lambda x, t: x, dtype=torch.bfloat16, device="cuda")
+    seed = range(rows) if per_row else 5
+    last = rf.sample(flow, (rows, width), steps=2, seed=seed, backend=backend)[-1].float().cpu()
+    torch.cuda.empty_cache()
+    key, offset = (rows - 1, 0) if per_row else (5, (rows - 1) * width)
+    zero = torch.zeros(1, 1)
+    start = normal(
+        torch.tensor([[key]]), torch.tensor([[offset]]), width, zero, zero, torch.float32
+    )
+    torch.testing.assert_close(last, 2.25 * start[0], rtol=0.01, atol=1e-5)
+
+
+@each_backend
+def test_submit_never_waits_for_the_device(backend):
+    sampler = rf.Sampler(rf.Flow(decay, device="cuda"), steps=3, backend=backend)
+    expected = sampler((4, 8), seed=range(4))
+    torch.cuda._sleep(1_000_000_000)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        pending = sampler.submit((4, 8), seed=range(4))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not pending.done()
+    assert torch.equal(pending.result(), expected)

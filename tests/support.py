@@ -1,0 +1,78 @@
+"""What several test modules share."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import rfkern as rf
+from rfkern.kernels.extension import extension
+
+ROOT = Path(__file__).parents[1]
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+PREDICTIONS = ["velocity", "reverse_velocity", "data", "noise", "v", "score"]
+DDPM = rf.Tabulated(torch.cumprod(1 - torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64), 0))
+INTERPOLATIONS = {
+    "straight": rf.Straight(),
+    "spherical": rf.Spherical(),
+    "slerp": rf.Slerp(2.0),
+    "vp": rf.VariancePreserving(),
+    "tabulated": DDPM,
+    "affine": rf.Affine(lambda t: t + t**2, lambda t: (1 - t) * torch.exp(-t)),
+}
+each_interpolation = pytest.mark.parametrize(
+    "interpolation", INTERPOLATIONS.values(), ids=INTERPOLATIONS.keys()
+)
+DETERMINISTIC = [rf.NaturalEuler(), rf.Euler()]
+STOCHASTIC = [rf.NaturalSDE(2.0), rf.Ancestral(0.8)]
+each_method = pytest.mark.parametrize("method", DETERMINISTIC + STOCHASTIC, ids=repr)
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+
+    def flow(self, net, *args, **options):
+        return rf.Flow(net, *args, device=self.device, **options)
+
+    def sample(self, flow, start, **options):
+        return rf.sample(flow, start, backend=self.backend, **options).cpu()
+
+    def noise(self, shape, **options):
+        return rf.noise(shape, backend=self.backend, device=self.device, **options).cpu()
+
+
+def _targets():
+    yield from [Target("cpu", "cpu"), Target("torch", "cpu")]
+    if torch.cuda.is_available():
+        yield Target("torch", "cuda")
+        if extension.cuda_kernel:
+            yield Target("cuda", "cuda")
+    if HAS_TRITON:
+        yield Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
+
+
+TARGETS = [
+    pytest.param(t, id="-".join(t), marks=[pytest.mark.gpu] * (t.device == "cuda"))
+    for t in _targets()
+]
+
+
+def run_python(*arguments, env=None, check=True, cwd=ROOT):
+    """A fresh interpreter, with Triton's own interpreter off."""
+    environment = {name: v for name, v in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=environment | (env or {}),
+        capture_output=True,
+        text=True,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
