@@ -8,6 +8,8 @@ from pathlib import Path
 
 BENCHMARKS = {
     "step": "time per step with a network that costs nothing",
+    "sample": "whole trajectories of real networks, with random weights",
+    "accuracy": "error against network calls",
 }
 
 # glibc otherwise returns each large temporary to the system, which costs the peers up to 3.6×.

@@ -5,11 +5,15 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which has the compiled extension.
 __path__ = extend_path(__path__, __name__)
 
+from . import grids, ops
+from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
-from .features.sampling import noise, sample, trajectory
+from .features.sampling import invert, sample, trajectory
 from .runtime.failure import NonFiniteError
+from .runtime.pending import Pending
+from .runtime.rehearsal import CaptureError
 from .theory.affine import Affine
-from .theory.flow import Flow, Prediction
+from .theory.flow import Flow
 from .theory.interpolations import (
     Interpolation,
     Slerp,
@@ -18,21 +22,46 @@ from .theory.interpolations import (
     Tabulated,
     VariancePreserving,
 )
-from .theory.methods import Ancestral, Euler, Method, NaturalEuler, NaturalSDE
+from .theory.methods import (
+    RK4,
+    SDE,
+    Ancestral,
+    Euler,
+    Heun,
+    Langevin,
+    Method,
+    Midpoint,
+    Multistep,
+    NaturalEuler,
+    NaturalSDE,
+    Overshoot,
+    Renoise,
+)
 from .theory.mixture import GaussianMixture
+from .theory.prediction import Prediction
 
 __all__ = [
+    "RK4",
+    "SDE",
     "Affine",
     "Ancestral",
+    "CaptureError",
     "Euler",
     "Flow",
     "GaussianMixture",
+    "Heun",
     "Interpolation",
+    "Langevin",
     "Method",
+    "Midpoint",
+    "Multistep",
     "NaturalEuler",
     "NaturalSDE",
     "NonFiniteError",
+    "Overshoot",
+    "Pending",
     "Prediction",
+    "Renoise",
     "Sampler",
     "Slerp",
     "Spherical",
@@ -40,7 +69,10 @@ __all__ = [
     "Tabulated",
     "Trajectory",
     "VariancePreserving",
+    "grids",
+    "invert",
     "noise",
+    "ops",
     "sample",
     "trajectory",
 ]

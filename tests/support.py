@@ -28,8 +28,15 @@ INTERPOLATIONS = {
 each_interpolation = pytest.mark.parametrize(
     "interpolation", INTERPOLATIONS.values(), ids=INTERPOLATIONS.keys()
 )
-DETERMINISTIC = [rf.NaturalEuler(), rf.Euler()]
-STOCHASTIC = [rf.NaturalSDE(2.0), rf.Ancestral(0.8)]
+DETERMINISTIC = [rf.NaturalEuler(), rf.Euler(), rf.Heun(), rf.Midpoint(), rf.RK4(), rf.Multistep()]
+STOCHASTIC = [
+    rf.NaturalSDE(2.0),
+    rf.Ancestral(0.8),
+    rf.SDE(0.5),
+    rf.Renoise(),
+    rf.Overshoot(),
+    rf.Langevin(rf.Multistep()),
+]
 each_method = pytest.mark.parametrize("method", DETERMINISTIC + STOCHASTIC, ids=repr)
 
 

@@ -4,10 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import sample_command
+from . import check_command, sample_command
 
 _COMMANDS = {
     "sample": (sample_command, "sample a model and write a PNG"),
+    "check": (check_command, "test and time the back ends that this machine has"),
 }
 
 

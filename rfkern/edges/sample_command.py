@@ -21,6 +21,14 @@ METHODS: dict[str, methods.Method] = {
     "euler": methods.Euler(),
     "natural-sde": methods.NaturalSDE(),
     "ancestral": methods.Ancestral(),
+    "sde": methods.SDE(),
+    "renoise": methods.Renoise(),
+    "overshoot": methods.Overshoot(),
+    "langevin": methods.Langevin(),
+    "multistep": methods.Multistep(),
+    "heun": methods.Heun(),
+    "midpoint": methods.Midpoint(),
+    "rk4": methods.RK4(),
 }
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 

@@ -1,24 +1,27 @@
 """`Sampler`: a flow, a method and a grid, ready to be called many times."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..kernels.backends import backend_for, check_name
-from ..runtime.eager import Finish, Outcome, run_eagerly, run_with_grad
-from ..runtime.pending import Pending, checked
+from ..kernels.backends import check_name
+from ..plan.trace import Action
+from ..runtime.pending import Pending
 from ..runtime.pool import Pool
-from ..runtime.request import Layout, Observer, Request, Start, parse_start
-from ..runtime.schedule import schedule_for
-from ..runtime.seeds import Seed, parse_seed
-from ..theory.cond import Cond, per_row
+from ..runtime.request import Request, Start, make_request, parse_shape, parse_start
+from ..runtime.runner import Compile, Runner
+from ..runtime.schedule import Route, schedule_for
+from ..runtime.seeds import Seed
+from ..theory.cond import Cond
 from ..theory.flow import Flow
+from ..theory.guidance import PerRow
 from ..theory.methods import Method, NaturalEuler
 from ..theory.methods.base import check_method
-from ..theory.networks import state_dtype
+from ..theory.networks import check_state, state_dtype
 from ..theory.steps import Steps, parse_steps
 
 Callback: TypeAlias = Callable[[int, float, Tensor], Tensor | None]
@@ -34,13 +37,16 @@ class Trajectory(NamedTuple):
 
 
 class Sampler:
-    """Keeps its plan and buffers between calls. Threads may share one.
+    """Keeps its plan, buffers and graphs between calls. Threads may share one.
 
     Args:
         flow: What to sample.
         steps: A count, spread evenly over the flow's span, or increasing times in [0, 1].
         method: The rule for one step.
         backend: "cpu", "cuda", "triton" or "torch". By default the fastest for the device.
+        compile: True puts the network under torch.compile and, on a GPU, captures the loop as a
+            CUDA graph. "graph" only captures, so on a CPU it changes nothing.
+        max_graphs: How many shapes keep their graphs. One more drops them all.
     """
 
     def __init__(
@@ -50,6 +56,8 @@ class Sampler:
         steps: Steps,
         method: Method = NATURAL_EULER,
         backend: str | None = None,
+        compile: Compile = False,
+        max_graphs: int = 32,
     ) -> None:
         if not isinstance(flow, Flow):
             raise TypeError(
@@ -57,10 +65,15 @@ class Sampler:
             )
         check_method(method)
         check_name(backend)
-        self._flow, self._steps, self._method = flow, parse_steps(steps), method
-        self._backend = backend
-        self._pool = Pool(most=8)
-        self._times = schedule_for(flow, method, self._steps, True, False).plan.times
+        if not (isinstance(compile, bool) or compile == "graph"):
+            raise ValueError(f"compile must be True, False or 'graph', not {compile!r}.")
+        if operator.index(max_graphs) < 1:
+            raise ValueError(f"max_graphs must be 1 or more, not {max_graphs}.")
+        self._flow = flow
+        self._steps, self._method, self._backend = parse_steps(steps), method, backend
+        self._compile, self._max_graphs = compile, max_graphs
+        self._runner = Runner(self._flow.net, compile, max_graphs, Pool(most=8))
+        self._times = schedule_for(self._flow, Route(method, self._steps, True, False, False)).times
 
     @property
     def times(self) -> tuple[float, ...]:
@@ -73,17 +86,21 @@ class Sampler:
         seed: Seed = None,
         cond: Cond | None = None,
         steps: Steps | None = None,
+        guidance: PerRow | None = None,
         progress: bool = False,
         callback: Callback | None = None,
         grad: bool = False,
     ) -> Tensor:
-        """Draw samples. The arguments are those of `rfkern.sample`, and hold for this call."""
+        """Draw samples, as `rfkern.sample` does.
+
+        `steps` replaces the grid for this call, and `guidance` a guided flow's scale.
+        """
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of (step, t, x), not {callback!r:.60}.")
-        request = self._request(start, seed, cond, steps, callback is not None, grad)
+        request = self._request(start, seed, cond, steps, guidance, callback is not None, grad)
         if callback is not None:
-            request = request._replace(observer=_calling(callback, request))
-        return self._run(request, checked, progress, grad)
+            request.hosts[Action.OBSERVE] = _calling(callback, request.schedule.times)
+        return self._sample(request, progress, grad)
 
     def submit(
         self,
@@ -92,9 +109,10 @@ class Sampler:
         seed: Seed = None,
         cond: Cond | None = None,
         steps: Steps | None = None,
+        guidance: PerRow | None = None,
     ) -> Pending:
         """Queue the work and return without waiting for the device. `.result()` has the samples."""
-        return self._run(self._request(start, seed, cond, steps, False, False), Pending)
+        return self._runner.submit(self._request(start, seed, cond, steps, guidance))
 
     def trajectory(
         self,
@@ -103,18 +121,55 @@ class Sampler:
         seed: Seed = None,
         cond: Cond | None = None,
         steps: Steps | None = None,
+        guidance: PerRow | None = None,
         progress: bool = False,
         grad: bool = False,
     ) -> Trajectory:
         """The state at every time of the grid, in the dtype that the samples would have."""
-        request = self._request(start, seed, cond, steps, True, grad)
-        times, layout = request.schedule.plan.times, request.layout
+        request = self._request(start, seed, cond, steps, guidance, True, grad)
+        times, layout = request.schedule.times, request.layout
         shape, dtype = (len(times), *layout.shape), state_dtype(layout.dtype)
         states = torch.empty(shape, dtype=dtype, device=layout.device)
-        observer = Observer(states.__getitem__, lambda _, state: state)
-        samples = self._run(request._replace(observer=observer), checked, progress, grad)
+        request.hosts[Action.OBSERVE] = lambda _, state: state
+        samples = self._sample(request._replace(states=states), progress, grad)
         with torch.set_grad_enabled(grad):
             return Trajectory(torch.tensor(times, dtype=torch.float64), states.to(samples.dtype))
+
+    def invert(
+        self,
+        x: Tensor,
+        *,
+        cond: Cond | None = None,
+        steps: Steps | None = None,
+        guidance: PerRow | None = None,
+        progress: bool = False,
+        grad: bool = False,
+    ) -> Tensor:
+        """Carry data back to noise, as `rfkern.invert` does."""
+        check_state("x", x)
+        request = self._request(x, None, cond, steps, guidance, grad=grad, inverted=True)
+        return self._sample(request, progress, grad)
+
+    def warmup(self, shapes: Iterable[Sequence[int]], **examples: Any) -> None:
+        """Compile and capture for each shape, so that no request waits for it.
+
+        `examples` are `cond`, `seed`, `guidance` and `steps` of the kinds that requests will pass.
+        Each may be a function of the shape, such as `seed=lambda shape: range(shape[0])`.
+        """
+        sizes = {parse_shape("each of shapes", shape) for shape in shapes}
+        if self._compile and len(sizes) > self._max_graphs:
+            raise ValueError(f"{len(sizes)} shapes need max_graphs={len(sizes)} or more.")
+        # Largest first: the smaller graphs then fit in its memory.
+        for size in sorted(sizes, key=torch.Size.numel, reverse=True):
+            given = {name: v(size) if callable(v) else v for name, v in examples.items()}
+            given.setdefault("seed", 0)
+            self.submit(size, **given)
+
+    def reset(self) -> None:
+        """Drop the compiled network, graphs and buffers, after a change that cannot be seen."""
+        old = self._runner
+        self._runner = Runner(self._flow.net, self._compile, self._max_graphs, Pool(most=8))
+        old.close()
 
     def _request(
         self,
@@ -122,45 +177,33 @@ class Sampler:
         seed: Seed,
         cond: Cond | None,
         steps: Steps | None,
-        observed: bool,
-        grad: bool,
+        guidance: PerRow | None,
+        observed: bool = False,
+        grad: bool = False,
+        inverted: bool = False,
     ) -> Request:
-        flow = self._flow
-        state, shape = parse_start(start)
-        dtype, device = flow.placement(state)
         if grad and self._backend not in (None, "torch"):
             raise ValueError(f"grad=True needs backend='torch' or None, not {self._backend!r}.")
-        backend = backend_for("torch" if grad else self._backend, device)
+        state, shape = parse_start(start)
         grid = self._steps if steps is None else parse_steps(steps)
-        schedule = schedule_for(flow, self._method, grid, state is None, observed)
-        conds = {1: per_row(cond, shape[0], device)}
-        key = None if seed is None and not schedule.plan.noisy else parse_seed(seed, shape[0])
-        seeds = len(key) if isinstance(key, Tensor) else 1
-        layout = Layout(backend, device, dtype, shape, schedule.plan.signature, seeds, 1)
-        return Request(layout, schedule, state, key, None, conds)
+        route = Route(self._method, grid, state is None, observed, inverted)
+        backend = "torch" if grad else self._backend
+        with torch.set_grad_enabled(grad) if grad else contextlib.nullcontext():
+            return make_request(self._flow, route, state, shape, backend, seed, cond, guidance)
 
-    def _run(
-        self, request: Request, finish: Finish[Outcome], progress: bool = False, grad: bool = False
-    ) -> Outcome:
-        if progress:
-            with _progress_bar(request.schedule.plan.calls) as tick:
-                return self._run(request._replace(on_call=tick), finish, grad=grad)
-        if grad:
-            return run_with_grad(self._flow.net, request, finish)
-        return run_eagerly(self._flow.net, request, self._pool, finish)
+    def _sample(self, request: Request, progress: bool, grad: bool) -> Tensor:
+        if not progress:
+            return self._runner.sample(request, grad)
+        with _progress_bar(request.schedule.plan.calls) as tick:
+            return self._runner.sample(request._replace(on_call=tick), grad)
 
 
-def _calling(callback: Callback, request: Request) -> Observer:
-    layout, times = request.layout, request.schedule.plan.times
-
-    def buffer(_: int) -> Tensor:
-        return torch.empty(layout.shape, dtype=state_dtype(layout.dtype), device=layout.device)
-
-    def seen(index: int, state: Tensor) -> Tensor:
-        replaced = callback(index - 1, times[index], state) if index else None
+def _calling(callback: Callback, times: tuple[float, ...]) -> Callable[[int, Tensor], Tensor]:
+    def seen(reached: int, state: Tensor) -> Tensor:
+        replaced = callback(reached - 1, times[reached], state) if reached else None
         return state if replaced is None else replaced
 
-    return Observer(buffer, seen)
+    return seen
 
 
 @contextlib.contextmanager

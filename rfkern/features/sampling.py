@@ -1,26 +1,18 @@
 """Sampling in one call."""
 
-from collections.abc import Sequence
-
-import torch
 from torch import Tensor
 
-from ..kernels.backends import backend_for
-from ..plan import record
 from ..runtime.pool import Pool
-from ..runtime.request import Start, parse_shape
-from ..runtime.seeds import Seed, parse_seed
+from ..runtime.request import Start
+from ..runtime.seeds import Seed
 from ..theory.cond import Cond
 from ..theory.flow import Flow
 from ..theory.methods import Method
-from ..theory.networks import check_dtype
 from ..theory.steps import Steps
 from .sampler import NATURAL_EULER, Callback, Sampler, Trajectory
 
 # Fresh memory costs more in page faults than a step does, so a little is kept between calls.
 _POOL = Pool(most=4, most_bytes=64 * 2**20)
-
-_START_NOISE = (record.NOISE, 0.0, record.START_STREAM, 0.0, 0.0, 0.0, 1.0, 0.0)
 
 
 def sample(
@@ -78,25 +70,27 @@ def trajectory(
     return sampler.trajectory(start, seed=seed, cond=cond, progress=progress, grad=grad)
 
 
-def noise(
-    shape: Sequence[int],
+def invert(
+    flow: Flow,
+    x: Tensor,
     *,
-    seed: Seed = None,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | int | None = None,
+    steps: Steps,
+    method: Method = NATURAL_EULER,
+    cond: Cond | None = None,
     backend: str | None = None,
+    progress: bool = False,
+    grad: bool = False,
 ) -> Tensor:
-    """The standard normal noise that `sample` starts from under `seed`."""
-    if dtype is not None:
-        check_dtype("dtype", dtype)
-    result = torch.empty(parse_shape("shape", shape), dtype=dtype, device=device)
-    kernel, key = backend_for(backend, result.device), parse_seed(seed, len(result))
-    key = key.to(result.device) if isinstance(key, Tensor) else key
-    kernel.immediate(_START_NOISE, key, None, None, result)
-    return result
+    """Carry data back to the noise that `sample` would turn into it, by a deterministic method.
+
+    `steps` is as for `sample`: a count, or increasing times, which are then run backwards. `x` is
+    the state at the last time, and the result the state at the first.
+    """
+    sampler = _sampler(flow, steps, method, backend)
+    return sampler.invert(x, cond=cond, progress=progress, grad=grad)
 
 
 def _sampler(flow: Flow, steps: Steps, method: Method, backend: str | None) -> Sampler:
     sampler = Sampler(flow, steps=steps, method=method, backend=backend)
-    sampler._pool = _POOL
+    sampler._runner.pool = _POOL
     return sampler

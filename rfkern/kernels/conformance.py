@@ -54,7 +54,7 @@ def short_pass() -> list[Case]:
 
 
 def mismatch(backend: Backend, device: torch.device, case: Case) -> float:
-    """The largest error, in units of what rounding allows. Below 1, the back end conforms."""
+    """The largest error, beyond the final cast, in units of what rounding allows: below 1 is right."""
     operands, needs, source, dest = _draw(case)
     actual = _launch(backend, operands, needs, source, dest, device, case.misaligned)
     expected = _launch(TorchBackend(), operands, needs, source, dest, None, False)
@@ -65,7 +65,7 @@ def mismatch(backend: Backend, device: torch.device, case: Case) -> float:
         got, relative = got.cpu().double(), torch.finfo(got.dtype).eps / 2
         if not torch.equal(got.isnan(), exact.isnan()):
             return math.inf
-        errors = (got - exact).abs() / (absolute + relative * exact.abs())
+        errors = ((got - exact).abs() - relative * exact.abs()) / absolute
         worst = max(worst, float(errors.nan_to_num(0.0).max()))
     return worst
 

@@ -1,9 +1,11 @@
 """Linear forms: the symbols that a method computes with while it is planned."""
 
 import numbers
-from typing import NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from torch import Tensor
+
+from . import record
 
 # A sum this much smaller than its terms is what rounding left of an exact cancellation.
 _CANCELLED = 1e-14
@@ -29,7 +31,12 @@ class Form:
 
     def current(self) -> "Terms":
         """The form's terms, as the stage being traced can compute them."""
-        return self.terms if self.stage == self.clock.stage or not self.terms else {self: 1.0}
+        if self.stage == self.clock.stage or not self.terms:
+            return self.terms
+        # A multiple of the target, or of a form that is kept anyway, needs no plane of its own.
+        first = next(iter(self.terms))
+        lasting = len(self.terms) == 1 and first not in (record.ON_SOURCE, record.ON_NOISE)
+        return self.terms if lasting else {self: 1.0}
 
     def __add__(self, other: "Form") -> "Form":
         return self._plus(1.0, other)
@@ -43,7 +50,7 @@ class Form:
     def __neg__(self) -> "Form":
         return self * -1.0
 
-    def __mul__(self, factor: float) -> "Form":
+    def __mul__(self, factor: float | Tensor) -> "Form":
         if type(factor) is not float:
             scalar_tensor = isinstance(factor, Tensor) and factor.ndim == 0
             factor = (
@@ -55,7 +62,8 @@ class Form:
             return Form(self.clock, {})
         return Form(self.clock, {name: factor * weight for name, weight in self.current().items()})
 
-    __rmul__ = __mul__
+    def __rmul__(self, factor: Any) -> "Form":
+        return self * factor
 
     def __truediv__(self, divisor: float) -> "Form":
         return self * (1 / divisor)

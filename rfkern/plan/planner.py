@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from ..theory.methods import Method
-from ..theory.readings import Reading
 from . import record
 from .forms import Form
-from .trace import Action, TracedStage, trace
+from .trace import Action, Brief, TracedStage, trace
 
 _OPERAND_FLAGS = {
     record.ON_SOURCE: record.SOURCE,
@@ -28,48 +26,51 @@ class Stage(NamedTuple):
     needs: int  # Covers the stage's `uses`, and is the same for all stages but the first.
     action: Action
     step: int
+    reached: int
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """A run as a table of float64 records. Its network times are ours, not yet the network's."""
 
-    times: tuple[float, ...]
     table: npt.NDArray[np.float64]
     stages: tuple[Stage, ...]
     planes: int
     calls: int
+    from_first_call_to_last: range
     noisy: bool
-    guided: bool
+    branches: tuple[Action, ...]  # The kinds of network call that it makes.
     signature: bytes  # Equal for plans with the same launches after the first.
 
 
 @functools.lru_cache(maxsize=128)
-def plan(
-    reading: Reading, method: Method, times: tuple[float, ...], from_noise: bool, observed: bool
-) -> Plan:
-    traced = trace(reading, method, times, from_noise=from_noise, observed=observed)
+def plan(brief: Brief) -> Plan:
+    traced = trace(brief)
     table, planes = _tabulate(traced)
     broken = ~np.isfinite(table).all(axis=1)
     if broken.any():
-        t = times[max(traced[broken.argmax()].step, 0)]
+        t = brief.times[max(traced[broken.argmax()].step, 0)]
         raise ValueError(
-            f"{method!r} has a coefficient that is not finite in the step from t={t:g}."
+            f"{brief.method!r} has a coefficient that is not finite in the step from t={t:g}."
         )
     table.flags.writeable = False
 
     first, *rest = table[:, record.USES].astype(int).tolist()
     needs = [first, *[record.covering(rest)] * len(rest)] if rest else [first]
-    stages = tuple(Stage(i, needs[i], stage.action, stage.step) for i, stage in enumerate(traced))
+    stages = tuple(
+        Stage(i, needs[i], stage.action, stage.step, stage.reached)
+        for i, stage in enumerate(traced)
+    )
     actions = [stage.action for stage in traced]
+    calls = [number for number, action in enumerate(actions) if action in _ACTION_FLAGS]
     return Plan(
-        times,
         table,
         stages,
         planes,
-        calls=actions.count(Action.CALL) + actions.count(Action.CALL_GUIDED),
+        calls=len(calls),
+        from_first_call_to_last=range(calls[0], calls[-1] + 1) if calls else range(0),
         noisy=bool((first | needs[-1]) & record.NOISE),
-        guided=Action.CALL_GUIDED in actions,
+        branches=tuple(action for action in _ACTION_FLAGS if action in actions),
         signature=np.array([planes, needs[-1]]).tobytes() + bytes(actions),
     )
 

@@ -3,15 +3,17 @@
 import itertools
 import math
 import struct
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from torch import Tensor
 
+from ..theory.interpolations import Point
 from ..theory.methods import Method, MethodFlow
-from ..theory.readings import Reading
+from ..theory.readings import Oracle, Reading
 from ..theory.scalars import Scalar
+from ..theory.source import SourceKind
 from . import record
 from .forms import Clock, Form, Terms
 
@@ -21,8 +23,24 @@ class Action(IntEnum):
 
     CALL = 1
     CALL_GUIDED = 2
-    OBSERVE = 3
-    FINISH = 4
+    OBSERVE = 3  # Show the state to a callback, which may change it.
+    COLOUR = 4  # Give standard noise the source's covariance.
+    PUSH = 5  # Apply the flow's deformation.
+    PULL = 6  # Undo it.
+    FINISH = 7
+
+
+class Brief(NamedTuple):
+    """All that a plan depends on."""
+
+    reading: Reading
+    method: Method
+    times: tuple[float, ...]  # In the order of the run, so falling for an inversion.
+    from_noise: bool = False
+    observed: bool = False
+    source: SourceKind = SourceKind()
+    deformed: bool = False
+    from_data: bool = False  # The start is at t = 1, just past the first time.
 
 
 @dataclass(slots=True)
@@ -30,28 +48,80 @@ class TracedStage:
     dest: Terms
     action: Action
     step: int  # The step in which the source was made; -1 for the start.
-    time: float  # Of the network call or observation that follows.
+    reached: int  # How many steps are complete.
+    time: float  # Of the network call that follows.
     counter: tuple[float, int] | None  # The noise's time and draw.
 
 
+def trace(brief: Brief) -> list[TracedStage]:
+    return _Tracer(brief).run()
+
+
 class _Tracer:
-    def __init__(self) -> None:
-        self.clock = Clock()
-        self.stages: list[TracedStage] = []
-        self.step = self._source_step = -1
+    def __init__(self, brief: Brief) -> None:
+        self._brief, self._clock = brief, Clock()
+        self._stages: list[TracedStage] = []
+        self._step = self._source_step = -1
+        self._reached = 0
         self._counter: tuple[float, int] | None = None
         self._time, self._next_draw = 0.0, record.START_STREAM
 
-    def begin_step(self, step: int, t: float) -> None:
+    def run(self) -> list[TracedStage]:
+        brief = self._brief
+        oracle = Oracle(self._call, self._mean if brief.source.has_mean else None)
+        flow = MethodFlow(brief.reading, oracle, self._draw)
+        points = brief.reading.interpolation.points(brief.times)
+        z = self._observed(self._start(points[0]), points[0])
+        for step, (now, then) in enumerate(itertools.pairwise(points)):
+            self._begin_step(step)
+            z = brief.method.step(flow, z, now, then)
+            if not isinstance(z, Form):
+                raise TypeError(f"A method's step must return a state, not {type(z).__name__}.")
+            self._reached = step + 1
+            z = self._observed(z, then)
+        self._emit(self._outward(z, points[-1]), Action.FINISH)
+        return self._stages
+
+    def _start(self, first: Point) -> Form:
+        if self._brief.from_noise:
+            return math.hypot(first.alpha, first.beta) * self._draw()
+        if self._brief.from_data:
+            end = self._brief.reading.interpolation.at(self._brief.reading.span.end)
+            return (first.alpha / end.alpha) * self._inward(self._operand(record.ON_SOURCE), end)
+        return self._inward(self._operand(record.ON_SOURCE), first)
+
+    def _outward(self, z: Form, now: Point) -> Form:
+        """The user's state, from the centred and undeformed one that methods work on."""
+        if self._brief.source.has_mean:
+            z = z + now.beta * self._mean()
+        return self._emit(z, Action.PUSH) if self._brief.deformed else z
+
+    def _inward(self, x: Form, now: Point) -> Form:
+        if self._brief.deformed:
+            x = self._emit(x, Action.PULL)
+        return x - now.beta * self._mean() if self._brief.source.has_mean else x
+
+    def _observed(self, z: Form, now: Point) -> Form:
+        if not self._brief.observed:
+            return z
+        return self._inward(self._emit(self._outward(z, now), Action.OBSERVE), now)
+
+    def _begin_step(self, step: int) -> None:
+        t = self._brief.times[step]
         # Times too close for float32 share a counter word, so their draws are numbered on.
         if step == 0 or struct.pack("f", t) != struct.pack("f", self._time):
             self._next_draw = record.STEP_STREAM
-        self.step, self._time = step, t
+        self._step, self._time = step, t
 
-    def source(self) -> Form:
-        return Form(self.clock, {record.ON_SOURCE: 1.0})
+    def _operand(self, word: int) -> Form:
+        return Form(self._clock, {word: 1.0})
 
-    def draw(self) -> Form:
+    def _mean(self) -> Form:
+        return self._operand(record.ON_TARGET)
+
+    def _draw(self) -> Form:
+        if self._brief.times[0] > self._brief.times[-1]:
+            raise ValueError(f"invert needs a deterministic method, not {self._brief.method!r}.")
         if self._counter is not None:
             raise ValueError(
                 "The method draws noise twice with no network call between. Draw once: "
@@ -59,36 +129,16 @@ class _Tracer:
             )
         self._counter = self._time, self._next_draw
         self._next_draw += 1
-        return Form(self.clock, {record.ON_NOISE: 1.0})
+        noise, std = self._operand(record.ON_NOISE), self._brief.source.std
+        return self._emit(noise, Action.COLOUR) if std is None else std * noise
 
-    def query(self, x: Form, t: Scalar, guided: bool | Tensor) -> Form:
-        return self.emit(x, Action.CALL_GUIDED if guided else Action.CALL, float(t))
+    def _call(self, x: Form, t: Scalar, guided: bool | Tensor) -> Form:
+        return self._emit(x, Action.CALL_GUIDED if guided else Action.CALL, float(t))
 
-    def emit(self, x: Form, action: Action, t: float) -> Form:
+    def _emit(self, x: Form, action: Action, t: float = 0.0) -> Form:
         """End the stage by handing `x` to the host. What the host hands back is the next source."""
-        if not isinstance(x, Form):
-            raise TypeError(f"A method's step must return a state, not {type(x).__name__}.")
-        self.stages.append(TracedStage(x.current(), action, self._source_step, t, self._counter))
-        self.clock.stage += 1
-        self._counter, self._source_step = None, self.step
-        return self.source()
-
-
-def trace(
-    reading: Reading, method: Method, times: Sequence[float], *, from_noise: bool, observed: bool
-) -> list[TracedStage]:
-    """The stages of a run. If `observed`, the host sees and may change the state at each time."""
-    tracer = _Tracer()
-    flow = MethodFlow(reading, tracer.query, tracer.draw)
-    points = reading.interpolation.points(times)
-    first = points[0]
-    z = math.hypot(first.alpha, first.beta) * tracer.draw() if from_noise else tracer.source()
-    if observed:
-        z = tracer.emit(z, Action.OBSERVE, times[0])
-    for step, (now, then) in enumerate(itertools.pairwise(points)):
-        tracer.begin_step(step, times[step])
-        z = method.step(flow, z, now, then)
-        if observed:
-            z = tracer.emit(z, Action.OBSERVE, times[step + 1])
-    tracer.emit(z, Action.FINISH, times[-1])
-    return tracer.stages
+        where = self._source_step, self._reached
+        self._stages.append(TracedStage(x.current(), action, *where, t, self._counter))
+        self._clock.stage += 1
+        self._counter, self._source_step = None, self._step
+        return self._operand(record.ON_SOURCE)

@@ -3,8 +3,9 @@
 import torch
 
 from ..kernels.contract import ELEMENT_BITS, NO_FAILURE, rows_and_width
-from ..plan.planner import Plan
 from ..plan.trace import Action
+from .request import Layout
+from .schedule import Schedule
 
 
 class NonFiniteError(FloatingPointError):
@@ -15,17 +16,21 @@ class NonFiniteError(FloatingPointError):
         self.row, self.step = row, step
 
 
-def check_flag(flag: int, plan: Plan, shape: torch.Size, dtype: torch.dtype) -> None:
+_CULPRITS = {Action.OBSERVE: "callback", Action.PUSH: "forward map", Action.PULL: "inverse map"}
+
+
+def check_flag(flag: int, schedule: Schedule, layout: Layout) -> None:
     if flag == NO_FAILURE:
         return
+    stages = schedule.plan.stages
     stage, element = divmod(flag, 1 << ELEMENT_BITS)
-    row, step = element // rows_and_width(shape)[1], plan.stages[stage].step
+    row, step = element // rows_and_width(layout.shape)[1], stages[stage].step
+    culprit = _CULPRITS.get(stages[stage - 1].action, "network")
     if step < 0:
-        raise NonFiniteError(f"start is not finite in row {row}, as {dtype}.", row)
-    now, then = plan.times[step : step + 2]
-    overflow = ", or the state outgrew float16" if dtype == torch.float16 else ""
-    observed = plan.stages[stage - 1].action is Action.OBSERVE
-    culprit = "callback" if observed else "network"
+        after = f", after the {culprit}" if culprit.endswith("map") else ""
+        raise NonFiniteError(f"start is not finite in row {row}, as {layout.dtype}{after}.", row)
+    now, then = schedule.times[step : step + 2]
+    overflow = ", or the state outgrew float16" if layout.dtype == torch.float16 else ""
     raise NonFiniteError(
         f"row {row} stopped being finite in step {step}, from t={now:.4g} to t={then:.4g}. "
         f"The {culprit} returned NaN or infinity there{overflow}.",

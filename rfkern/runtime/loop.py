@@ -1,4 +1,4 @@
-"""The step loop: launch a stage, then hand its destination to the network or an observer."""
+"""The step loop: launch a stage, then hand its destination to the network or to the host."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
@@ -10,13 +10,11 @@ from ..plan.planner import Stage
 from ..plan.trace import Action
 from ..theory.cond import Cond
 from ..theory.networks import Network
-from .request import Observer, Request
+from .request import Request
 from .workspace import Workspace
 
 # The network's output for what is in the workspace, by the number of branches.
 Calls: TypeAlias = Mapping[int, Callable[[], Tensor]]
-
-_OBSERVE = Action.OBSERVE
 
 
 def bind_calls(space: Workspace, net: Network, conds: Mapping[int, Cond]) -> Calls:
@@ -32,24 +30,20 @@ def bind_calls(space: Workspace, net: Network, conds: Mapping[int, Cond]) -> Cal
 
 
 def advance(
-    space: Workspace,
-    stages: Sequence[Stage],
-    source: Tensor | None,
-    calls: Calls,
-    observer: Observer | None = None,
+    space: Workspace, request: Request, stages: Sequence[Stage], source: Tensor | None, calls: Calls
 ) -> Tensor | None:
-    """Run stages that are followed by a call or an observation, and return the last answer."""
-    step, net_input, observed = space.step, space.input, 0
-    for number, needs, action, _ in stages:
-        if action is not _OBSERVE:
+    """Run stages that each hand something to the network or the host. Returns the last answer."""
+    step, net_input = space.step, space.input
+    for number, needs, action, _, reached in stages:
+        if action in calls:
             step(number, needs, source, net_input)
             del source  # The network may want its memory.
             source = calls[action]()
-        elif observer is not None:
-            state = observer.buffer(observed)
+        else:
+            state = _buffer(space, request, action, reached)
             step(number, needs, source, state)
-            source = space.as_source(observer.seen(observed, state), state.shape, "callback")
-            observed += 1
+            answer = request.hosts[action](reached, state)
+            source = space.as_source(answer, space.layout.shape, "callback")
     return source
 
 
@@ -60,7 +54,7 @@ def run(space: Workspace, request: Request, calls: Calls, stages: Sequence[Stage
     if request.on_call is not None:
         calls = {count: _followed_by(call, request.on_call) for count, call in calls.items()}
     source = None if start is None else space.as_source(start, layout.shape)
-    source = advance(space, stages[:-1], source, calls, request.observer)
+    source = advance(space, request, stages[:-1], source, calls)
 
     dtype = layout.dtype if start is None else start.dtype
     written = dtype if dtype in space.dtypes else space.state_dtype
@@ -69,6 +63,12 @@ def run(space: Workspace, request: Request, calls: Calls, stages: Sequence[Stage
     if start is None or (written == dtype and start.is_contiguous()):
         return result
     return torch.empty_like(start, device=layout.device).copy_(result)
+
+
+def _buffer(space: Workspace, request: Request, action: Action, reached: int) -> Tensor:
+    if action is Action.OBSERVE and request.states is not None:
+        return request.states[reached]
+    return torch.empty(space.layout.shape, dtype=space.state_dtype, device=space.layout.device)
 
 
 def _followed_by(call: Callable[[], Tensor], notify: Callable[[], object]) -> Callable[[], Tensor]:

@@ -14,7 +14,7 @@ class Pending:
 
     def __init__(self, result: Tensor, space: Workspace, request: Request) -> None:
         """Take over the workspace's failure flag, and leave it clear for the next run."""
-        self._result, self._plan, self._layout = result, request.schedule.plan, request.layout
+        self._result, self._schedule, self._layout = result, request.schedule, request.layout
         self._event: torch.cuda.Event | None = None
         self._flag: Tensor | int
         if result.is_cuda:
@@ -34,13 +34,13 @@ class Pending:
         """Wait for the samples. Raises `NonFiniteError` if any is not finite."""
         if self._event is not None:
             self._event.synchronize()
-        check_flag(int(self._flag), self._plan, self._layout.shape, self._layout.dtype)
+        check_flag(int(self._flag), self._schedule, self._layout)
         return self._result
 
 
 def checked(result: Tensor, space: Workspace, request: Request) -> Tensor:
     """`Pending(...).result()` for a caller that waits anyway, with two launches fewer."""
-    check_flag(_take_flag(space), request.schedule.plan, space.layout.shape, space.layout.dtype)
+    check_flag(_take_flag(space), request.schedule, request.layout)
     return result
 
 

@@ -7,12 +7,21 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from ..kernels.backends import backend_for
 from ..kernels.contract import Backend
-from ..theory.cond import Cond
+from ..plan.trace import Action
+from ..theory.cond import Cond, per_row
+from ..theory.flow import Flow
+from ..theory.guidance import PerRow, check_rows, parse_per_row
 from ..theory.networks import check_state
-from .schedule import Schedule
+from .schedule import Route, Schedule, schedule_for
+from .seeds import Seed, parse_seed
 
 Start: TypeAlias = Tensor | Sequence[int]
+
+
+# Given how many steps are complete and a state of its own, returns the state to go on from.
+Host: TypeAlias = Callable[[int, Tensor], Tensor]
 
 
 class Layout(NamedTuple):
@@ -23,15 +32,9 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     signature: bytes
-    seeds: int
+    seeds: int  # These three count entries.
     scales: int
-
-
-class Observer(NamedTuple):
-    """Watches the state at each time of the grid, numbered from 0."""
-
-    buffer: Callable[[int], Tensor]  # Where the kernel is to put it.
-    seen: Callable[[int, Tensor], Tensor]  # Returns the state to go on from.
+    targets: int
 
 
 class Request(NamedTuple):
@@ -40,9 +43,53 @@ class Request(NamedTuple):
     start: Tensor | None
     seed: int | Tensor | None
     scale: float | Tensor | None
+    target: Tensor | None
     conds: dict[int, Cond]  # By the number of branches in a network call.
-    observer: Observer | None = None
+    hosts: dict[Action, Host]
+    states: Tensor | None = None  # Where observed states are to be kept.
     on_call: Callable[[], object] | None = None
+
+
+def make_request(
+    flow: Flow,
+    route: Route,
+    start: Tensor | None,
+    shape: torch.Size,
+    backend: str | None,
+    seed: Seed,
+    cond: Cond | None,
+    guidance: PerRow | None,
+) -> Request:
+    dtype, device = flow.placement(start)
+    schedule, rows = schedule_for(flow, route), shape[0]
+    conds = {1: per_row(cond, rows, device)}
+    scale = None
+    if flow.guidance is not None:
+        conds[2] = flow.guidance.both(conds[1], rows, device)
+        scale = flow.guidance.scale if guidance is None else parse_per_row("guidance", guidance)
+        check_rows("scale" if guidance is None else "guidance", scale, rows)
+    elif guidance is not None:
+        raise ValueError("guidance replaces a guided flow's scale. Call flow.guide(...) first.")
+    mean = None if flow.source is None else flow.source.mean_for(shape)
+    target = mean if flow.source is not None and flow.source.kind.has_mean else None
+    key = None if seed is None and not schedule.plan.noisy else parse_seed(seed, rows)
+
+    entries = [len(v) if isinstance(v, Tensor) else 1 for v in (key, scale)]
+    entries.append(0 if target is None else len(target))
+    kernel = backend_for(backend, device)
+    layout = Layout(kernel, device, dtype, shape, schedule.plan.signature, *entries)
+    return Request(layout, schedule, start, key, scale, target, conds, _hosts(flow, schedule))
+
+
+def _hosts(flow: Flow, schedule: Schedule) -> dict[Action, Host]:
+    hosts: dict[Action, Host] = {}
+    source, deformation, times = flow.source, flow.deformation, schedule.times
+    if source is not None:
+        hosts[Action.COLOUR] = lambda _, noise: source.colour(noise)
+    if deformation is not None:
+        hosts[Action.PUSH] = lambda reached, x: deformation.push(x, times[reached])
+        hosts[Action.PULL] = lambda reached, x: deformation.pull(x, times[reached])
+    return hosts
 
 
 def parse_start(start: Start) -> tuple[Tensor | None, torch.Size]:

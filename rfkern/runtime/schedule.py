@@ -1,8 +1,9 @@
-"""A plan made ready for one flow: its table with the network's own times."""
+"""A plan made ready for one flow: its grid, and its table with the network's own times."""
 
 import threading
 import weakref
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,48 +11,63 @@ from torch import Tensor
 
 from ..plan import record
 from ..plan.planner import Plan, plan
+from ..plan.trace import Brief
 from ..theory.flow import Flow
 from ..theory.methods import Method
-from ..theory.steps import sampling_times
+from ..theory.source import SourceKind
+from ..theory.steps import grid_on
 
 _KEPT_FOR_A_FLOW = 64
+
+
+class Route(NamedTuple):
+    """What is asked of a flow."""
+
+    method: Method
+    steps: int | tuple[float, ...]
+    from_noise: bool
+    observed: bool
+    inverted: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
     plan: Plan
+    times: tuple[float, ...]  # As the user counts them, in the order of the run.
     table: Tensor  # In float64, on the host.
 
 
 # Kept apart from the cache of plans, because `flow.time` may hold on to a whole model.
-_schedules: weakref.WeakKeyDictionary[Flow, dict[tuple[object, ...], Schedule]]
-_schedules = weakref.WeakKeyDictionary()
+_schedules: weakref.WeakKeyDictionary[Flow, dict[Route, Schedule]] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def schedule_for(
-    flow: Flow, method: Method, steps: int | tuple[float, ...], from_noise: bool, observed: bool
-) -> Schedule:
-    key = method, steps, from_noise, observed
+def schedule_for(flow: Flow, route: Route) -> Schedule:
     with _lock:
         kept = _schedules.setdefault(flow, {})
-        schedule = kept.get(key)
+        schedule = kept.get(route)
     if schedule is None:
-        times = sampling_times(steps, flow.reading)
-        schedule = _with_network_times(
-            plan(flow.reading, method, times, from_noise, observed), flow
-        )
+        schedule = _make(flow, route)
         with _lock:
             if len(kept) >= _KEPT_FOR_A_FLOW:
                 del kept[next(iter(kept))]
-            kept[key] = schedule
+            kept[route] = schedule
     return schedule
 
 
-def _with_network_times(plan: Plan, flow: Flow) -> Schedule:
-    table = plan.table.copy()
+def _make(flow: Flow, route: Route) -> Schedule:
+    span, deformation = flow.span, flow.deformation
+    times = grid_on(span, flow.prediction, route.steps, route.inverted)
+    times = times[::-1] if route.inverted else times
+    inner = times if deformation is None else tuple(map(deformation.inner_time, times))
+    source = SourceKind() if flow.source is None else flow.source.kind
+    from_data = route.inverted and isinstance(route.steps, int) and times[0] < span.end
+    ends = route.from_noise, route.observed, source, deformation is not None, from_data
+    made = plan(Brief(flow.reading, route.method, inner, *ends))
+
+    table = made.table.copy()
     if flow.time is not None:
         calls = (table[:, record.USES].astype(np.int64) & record.TIME) != 0
-        times = table[calls, record.NEXT_TIME].tolist()
-        table[calls, record.NEXT_TIME] = [flow.map_time(t) for t in times]
-    return Schedule(plan, torch.from_numpy(table))
+        called_at = table[calls, record.NEXT_TIME].tolist()
+        table[calls, record.NEXT_TIME] = [flow.network_time(t) for t in called_at]
+    return Schedule(made, (span.end, *times[1:]) if from_data else times, torch.from_numpy(table))

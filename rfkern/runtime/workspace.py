@@ -21,7 +21,7 @@ class Workspace:
         self.layout = layout
         self.state_dtype = state = state_dtype(layout.dtype)
         rows, width = rows_and_width(layout.shape)
-        branches = 2 if plan.guided else 1
+        branches = max(plan.branches, default=1)
 
         def empty(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.empty(shape, dtype=dtype, device=layout.device)
@@ -34,18 +34,20 @@ class Workspace:
             self.table = empty(state, len(plan.stages), record.WORDS)
             self.seeds = empty(torch.int64, max(1, layout.seeds))
             self.scales = empty(state, max(1, layout.scales))
+            self.target = empty(state, layout.targets, *layout.shape[1:])
             self.failure = empty(torch.int64, 1).fill_(NO_FAILURE)
             # The network's arguments, by the number of branches in the call.
             self.arguments = {
                 count: (self.input[: count * rows], self.times[: count * rows])
-                for count in range(1, branches + 1)
+                for count in plan.branches
             }
         operands = Operands(
             rows, width, self.table, self.planes, self.times, self.seeds, self.scales,
-            failure=self.failure,
+            self.target if layout.targets else None, self.failure,
         )  # fmt: skip
         self.step = layout.backend.bind(operands)
-        self.nbytes = self.input.nbytes + self.planes.nbytes + self.times.nbytes + self.table.nbytes
+        self.buffers = [value for value in vars(self).values() if isinstance(value, Tensor)]
+        self.nbytes = sum(buffer.nbytes for buffer in self.buffers)
         self.dtypes = frozenset(d for d in (state, torch.bfloat16, torch.float16) if fits(d, state))
         self._times_address = self.times.data_ptr()
         self._schedule: Schedule | None = None
@@ -58,6 +60,8 @@ class Workspace:
             self._schedule = request.schedule
         self._seed = _refill(self.seeds, request.seed, self._seed)
         self._scale = _refill(self.scales, request.scale, self._scale)
+        if request.target is not None:
+            upload(request.target, self.target)
 
     def as_source(self, output: Tensor, shape: torch.Size, who: str = "The network") -> Tensor:
         """`output` as the kernel can read it, copied only if it must be."""

@@ -1,42 +1,40 @@
 """A network, and what its output means."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import copy
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from .cond import Cond, per_row
-from .interpolations import Interpolation, Point, Straight
-from .networks import Network, check_dtype, check_output, check_state, first_weight, state_dtype
-from .readings import Direct, Reading, Span, velocity
+from .conversion import Converted
+from .deformation import Deformation, Map
+from .guidance import Guidance, Guided, PerRow, parse_per_row
+from .interpolations import Interpolation, Straight
+from .networks import (
+    Network,
+    check_dtype,
+    check_output,
+    check_state,
+    first_weight,
+    indexed,
+    row_values,
+    state_dtype,
+)
+from .prediction import Prediction, affine_prediction, deformed_prediction
+from .readings import Direct, Oracle, Reading, Span
 from .scalars import Scalar, checked_number
-
-
-@dataclass(frozen=True, eq=False)
-class Prediction:
-    """What a flow says at (x, t): the conditional means of data and noise, and what follows."""
-
-    data: Tensor
-    noise: Tensor
-    _now: Point
-
-    @property
-    def velocity(self) -> Tensor:
-        """α̇·data + β̇·noise."""
-        return velocity(self.data, self.noise, self._now)
-
-    @property
-    def score(self) -> Tensor:
-        """∇ log ρ_t(x) = −noise/β."""
-        if isinstance(self._now.beta, float) and self._now.beta == 0:
-            raise ValueError(f"The score is not defined at t={self._now.t:g}, where β is 0.")
-        return -self.noise / self._now.beta
+from .source import Source
 
 
 class Flow:
     """A network `net(x, t, **cond)`, the interpolation it was trained on and what it predicts.
+
+    A flow is immutable. Each transform returns a new one, and they compose in any order.
 
     Args:
         net: Returns a tensor of x's shape. t has one value a row, in float32 (float64 if the
@@ -44,6 +42,8 @@ class Flow:
         interpolation: The curve from noise at t = 0 to data at t = 1.
         prediction: "velocity", "reverse_velocity", "data", "noise", "v" or "score".
         time: Maps a tensor of our times to the network's, such as `lambda t: 1000 * (1 - t)`.
+        source: The noise that the network was trained from, if not standard: a `Normal` that
+            broadcasts with the batch, or a `MultivariateNormal` over a sample's elements.
         dtype: What the network takes. By default that of its weights, else of the state.
         device: Where it runs, with the same defaults.
     """
@@ -51,8 +51,11 @@ class Flow:
     net: Network
     reading: Reading
     time: Callable[[Tensor], Scalar] | None
+    source: Source | None
     dtype: torch.dtype | None
     device: torch.device | None
+    guidance: Guidance | None = None
+    deformation: Deformation | None = None
 
     def __init__(
         self,
@@ -61,6 +64,7 @@ class Flow:
         prediction: str = "velocity",
         *,
         time: Callable[[Tensor], Scalar] | None = None,
+        source: Distribution | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
     ) -> None:
@@ -70,16 +74,21 @@ class Flow:
             raise TypeError(f"time must be a function of t, not {type(time).__name__}.")
         if dtype is not None:
             check_dtype("dtype", dtype)
-        place = None if device is None else torch.device(device)
         reading = Direct(interpolation, prediction)
-        vars(self).update(net=net, reading=reading, time=time, dtype=dtype, device=place)
+        gaussian = None if source is None else Source.of(source)
+        if gaussian is not None and prediction == "score":
+            net = gaussian.covarying(net)
+        place = None if device is None else torch.device(device)
+        vars(self).update(net=net, reading=reading, time=time, source=gaussian)
+        vars(self).update(dtype=dtype, device=place)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A Flow is immutable. Make a new one to change its {name}.")
 
     def __repr__(self) -> str:
         name = getattr(self.net, "__name__", type(self.net).__name__)
-        return f"Flow({name}, {self.interpolation!r}, {self.prediction!r})"
+        marks = ", guided" * bool(self.guidance) + ", deformed" * bool(self.deformation)
+        return f"Flow({name}, {self.interpolation!r}, {self.prediction!r}{marks})"
 
     @property
     def interpolation(self) -> Interpolation:
@@ -92,7 +101,66 @@ class Flow:
     @property
     def span(self) -> Span:
         """The times over which the flow can be sampled."""
-        return self.reading.span
+        span = self.reading.span
+        return span if self.deformation is None else self.deformation.outer_span(span)
+
+    def predict(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Prediction:
+        """One network call, read in the state's precision. `t` is a number or one for each row."""
+        check_state("x", x)
+        dtype, device = self.placement(x)
+        x, cond = x.to(device, state_dtype(dtype)), per_row(cond, len(x), device)
+        if isinstance(t, Tensor) or np.ndim(t):
+            t = row_values("t", torch.as_tensor(t, dtype=x.dtype), x)
+        else:
+            t = checked_number("t", t, 0.0, 1.0)
+        if (by := self.deformation) is None:
+            return self._predict(x, t, cond, dtype)
+        inner, inner_t = by.pull(x, t), by.clock(t) if isinstance(t, Tensor) else by.inner_time(t)
+        return deformed_prediction(self._predict(inner, inner_t, cond, dtype), inner, t, by)
+
+    def velocity(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Tensor:
+        """dx/dt at (x, t), whatever the network predicts."""
+        return self.predict(x, t, cond).velocity
+
+    def convert(self, interpolation: Interpolation) -> "Flow":
+        """The same flow read on another interpolation, with the same end points and no training."""
+        return self._with(reading=Converted(self.reading, interpolation))
+
+    def guide(self, scale: PerRow, *, null: Cond, interval: tuple[float, float] = (0, 1)) -> "Flow":
+        """Classifier-free guidance: null + scale·(conditional − null), from one network call.
+
+        Args:
+            scale: A number, or one for each row. 1 is the conditional flow.
+            null: The entries of `cond` that the null branch replaces.
+            interval: The times at which to guide. Outside it the null branch is not computed.
+        """
+        if not isinstance(null, Mapping) or not null:
+            raise TypeError("null must be a dict of the cond entries to replace, as {'y': empty}.")
+        if not isinstance(interval, tuple | list) or len(interval) != 2:
+            raise TypeError(f"interval must be a pair of times, not {interval!r}.")
+        low = checked_number("interval's start", interval[0], 0.0, 1.0)
+        high = checked_number("interval's end", interval[1], low, 1.0)
+        if self.deformation is not None:
+            low, high = map(self.deformation.inner_time, (low, high))
+        guidance = Guidance(parse_per_row("scale", scale), dict(null), (low, high) == (0, 1))
+        net, reading = self.net, self.reading
+        if self.guidance is not None:
+            net, reading = self.guidance.folded_into(net), reading.unguided()
+        return self._with(net=net, reading=Guided(reading, low, high), guidance=guidance)
+
+    def deform(
+        self, forward: Map, inverse: Map, *, time: Callable[[Tensor], Tensor] | None = None
+    ) -> "Flow":
+        """The flow of X′_t = forward(X_τ, t), with τ = time(t).
+
+        Args:
+            forward: An invertible map of each sample, `(x, t)` to a tensor like x, written in
+                torch. t has one value a row, and broadcasts with x.
+            inverse: Its inverse in x.
+            time: An increasing map of [0, 1] onto itself. By default the identity.
+        """
+        new, old = Deformation(forward, inverse, time), self.deformation
+        return self._with(deformation=new if old is None else new.after(old))
 
     def placement(self, state: Tensor | None = None) -> tuple[torch.dtype, torch.device]:
         """The dtype and device of the network's input."""
@@ -103,61 +171,33 @@ class Flow:
             dtype, device = dtype or like.dtype, device or like.device
         return dtype, indexed(device)
 
-    def predict(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Prediction:
-        """One network call, read in the state's precision. `t` is a number or one for each row."""
-        check_state("x", x)
-        dtype, device = self.placement(x)
-        x = x.to(device, state_dtype(dtype))
-        cond = per_row(cond, len(x), device)
-        now = self._point(t, x)
+    def network_time(self, t: float) -> float:
+        if self.time is None:
+            return t
+        mapped = self.time(torch.tensor(t, dtype=torch.float64, device="cpu"))
+        return checked_number(f"time({t:g})", mapped, -math.inf)
 
-        def query(x: Tensor, t: Scalar, guided: bool | Tensor) -> Tensor:
-            times = self.network_time(t, x)
+    def _with(self, **fields: Any) -> "Flow":
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
+
+    def _predict(self, x: Tensor, t: Scalar, cond: Cond, dtype: torch.dtype) -> Prediction:
+        def call(x: Tensor, t: Scalar, guided: bool | Tensor) -> Tensor:
+            if isinstance(t, Tensor):
+                mapped = t.reshape(-1) if self.time is None else self.time(t.reshape(-1))
+                times = torch.as_tensor(mapped).to(x).expand(len(x)).clone()
+            else:
+                times = x.new_full((len(x),), self.network_time(t))
+            if self.guidance is not None and guided is not False:
+                return self.guidance.call(self.net, x.to(dtype), times, cond, guided)
             output = self.net(x.to(dtype, copy=True), times, **cond)
             check_output(output, x.shape)
             return output.to(x.dtype)
 
-        data, noise = self.reading.endpoints(query, x, now)
-        return Prediction(data, noise, now)
-
-    def velocity(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Tensor:
-        """dx/dt at (x, t), whatever the network predicts."""
-        return self.predict(x, t, cond).velocity
-
-    def network_time(self, t: Scalar, x: Tensor) -> Tensor:
-        """The network's own time for each row of `x`."""
-        if isinstance(t, Tensor):
-            t = t.reshape(-1)
-            mapped = t if self.time is None else torch.as_tensor(self.time(t))
-            return mapped.to(x).expand(len(x)).clone()
-        return x.new_full((len(x),), self.map_time(t))
-
-    def map_time(self, t: float) -> float:
-        if self.time is None:
-            return t
-        mapped = self.time(torch.tensor(t, dtype=torch.float64, device="cpu"))
-        return checked_number(f"time({t:g})", mapped, -torch.inf)
-
-    def _point(self, t: Scalar, x: Tensor) -> Point:
         if not isinstance(t, Tensor):
-            t = checked_number("t", t, 0.0, 1.0)
             self.reading.check_call(t)
-            return self.interpolation.at(t)
-        return self.interpolation.at(row_values("t", t, x))
-
-
-def indexed(device: torch.device) -> torch.device:
-    """`device` as a tensor on it would report it."""
-    if device.type == "cpu" or device.index is not None:
-        return device
-    return torch.empty(0, device=device).device
-
-
-def row_values(name: str, values: Tensor, x: Tensor) -> Tensor:
-    """One value or one for each row, in the state's precision and shaped to broadcast with `x`."""
-    if values.numel() != 1 and (values.numel() != len(x) or len(values) != len(x)):
-        raise ValueError(
-            f"{name} has shape {tuple(values.shape)}, but needs one value, "
-            f"or one for each of the {len(x)} rows."
-        )
-    return values.to(x.device, state_dtype(x.dtype)).reshape(values.numel(), *[1] * (x.ndim - 1))
+        now = self.interpolation.at(t)
+        mean = None if self.source is None else self.source.mean_for(x.shape)
+        oracle = Oracle(call, None if mean is None else lambda: mean.to(x))
+        return affine_prediction(*self.reading.endpoints(oracle, x, now), now, self.source)

@@ -22,6 +22,16 @@ class Point(NamedTuple):
     dalpha: Scalar
     dbeta: Scalar
 
+    @property
+    def scale(self) -> Scalar:
+        """α + β. Divided by it, any interpolation is the straight one, at the time `progress`."""
+        return self.alpha + self.beta
+
+    @property
+    def progress(self) -> Scalar:
+        """α/(α + β)."""
+        return self.alpha / self.scale
+
 
 class Interpolation(ABC):
     """A pair of functions (α, β) of t, with α/β strictly increasing."""

@@ -44,12 +44,49 @@ def check_output(output: object, shape: torch.Size, who: str = "The network") ->
         raise TypeError(f"{who} must return floating-point values, not {output.dtype}.")
 
 
+def row_values(name: str, values: Tensor, x: Tensor) -> Tensor:
+    """One value or one for each row, in the state's precision and shaped to broadcast with `x`."""
+    if values.numel() != 1 and (values.numel() != len(x) or len(values) != len(x)):
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}, but needs one value, "
+            f"or one for each of the {len(x)} rows."
+        )
+    return values.to(x.device, state_dtype(x.dtype)).reshape(values.numel(), *[1] * (x.ndim - 1))
+
+
+def wrapping(net: Network, wrapper: Network) -> Network:
+    """Marks `wrapper` as standing for `net`, whose weights then decide its dtype and device."""
+    wrapper.wrapped_network = net  # type: ignore[attr-defined]
+    return wrapper
+
+
+def innermost(net: object) -> object:
+    """The function or module behind any wrappers, `partial`s and bound methods."""
+    while not isinstance(net, torch.nn.Module):
+        if isinstance(net, functools.partial):
+            net = net.func
+        elif hasattr(net, "wrapped_network"):
+            net = net.wrapped_network
+        else:
+            return getattr(net, "__self__", net)
+    return net
+
+
 def first_weight(net: object) -> Tensor | None:
-    """A floating-point weight of a module, or of the module behind a method or a `partial`."""
-    while isinstance(net, functools.partial):
-        net = net.func
-    module = getattr(net, "__self__", net)
+    module = innermost(net)
     if not isinstance(module, torch.nn.Module):
         return None
     weights = itertools.chain(module.parameters(), module.buffers())
     return next((weight for weight in weights if weight.dtype in DTYPES), None)
+
+
+def indexed(device: torch.device) -> torch.device:
+    """`device` as a tensor on it would report it."""
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device if device.type == "cuda" else _as_reported(device)
+
+
+@functools.cache
+def _as_reported(device: torch.device) -> torch.device:
+    return torch.empty(0, device=device).device

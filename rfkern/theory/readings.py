@@ -9,15 +9,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, TypeAlias
+from typing import Generic, NamedTuple
 
 from torch import Tensor
 
 from .interpolations import Interpolation, Point
 from .scalars import Scalar, Value
 
-# The network, called with an input, a time, and whether to apply guidance.
-Query: TypeAlias = Callable[[Value, Scalar, bool | Tensor], Value]
+
+class Oracle(NamedTuple, Generic[Value]):
+    """The values that a reading may ask for."""
+
+    call: Callable[[Value, Scalar, bool | Tensor], Value]  # The network: (input, t, guided).
+    source_mean: Callable[[], Value] | None = None
+
 
 # Each output is p·x1 + q·x0. A score is read as β·score = −x0, which is finite at t = 1.
 PREDICTIONS: dict[str, Callable[[Point], tuple[Scalar, Scalar]]] = {
@@ -32,6 +37,9 @@ PREDICTIONS: dict[str, Callable[[Point], tuple[Scalar, Scalar]]] = {
 # Where an end says nothing, stay this far from it, as a ratio of α and β.
 _MARGIN = 0.01
 _NEGLIGIBLE = 1e-6
+
+# A span's start is printed to three digits, and a grid may begin at what was printed.
+PRINTED = 0.99
 
 
 class Span(NamedTuple):
@@ -48,11 +56,15 @@ class Span(NamedTuple):
 
 class Reading(ABC):
     interpolation: Interpolation
-    prediction: str
+
+    @property
+    @abstractmethod
+    def prediction(self) -> str:
+        """What the network underneath predicts."""
 
     @abstractmethod
     def endpoints(
-        self, query: Query[Value], x: Value, now: Point, guided: bool | Tensor = False
+        self, oracle: Oracle[Value], x: Value, now: Point, guided: bool | Tensor = False
     ) -> tuple[Value, Value]:
         """The conditional means (x1, x0) of data and noise, given X_t = x."""
 
@@ -62,6 +74,9 @@ class Reading(ABC):
 
     @abstractmethod
     def _span(self) -> Span: ...
+
+    def unguided(self) -> "Reading":
+        return self
 
     def can_call(self, t: float) -> bool:
         """Whether the network says anything at time `t`."""
@@ -82,7 +97,11 @@ class Direct(Reading):
     """A network on the interpolation that it was trained on."""
 
     interpolation: Interpolation
-    prediction: str
+    predicts: str
+
+    @property
+    def prediction(self) -> str:
+        return self.predicts
 
     def __post_init__(self) -> None:
         check_interpolation(self.interpolation)
@@ -91,11 +110,13 @@ class Direct(Reading):
             raise ValueError(f"prediction must be one of {choices}, not {self.prediction!r}.")
 
     def endpoints(
-        self, query: Query[Value], x: Value, now: Point, guided: bool | Tensor = False
+        self, oracle: Oracle[Value], x: Value, now: Point, guided: bool | Tensor = False
     ) -> tuple[Value, Value]:
-        output = query(x, now.t, guided)
+        output = oracle.call(x, now.t, guided)
         if self.prediction == "score":
             output = now.beta * output
+            if oracle.source_mean is not None:
+                output = output - oracle.source_mean()
         p, q = PREDICTIONS[self.prediction](now)
         determinant = now.alpha * q - now.beta * p
         data = (q / determinant) * x - (now.beta / determinant) * output

@@ -9,24 +9,27 @@ import numpy as np
 import numpy.typing as npt
 from torch import Tensor
 
-from .readings import Reading
+from .readings import PRINTED, Span
 
 Steps: TypeAlias = int | Sequence[float] | npt.NDArray[Any] | Tensor
 
 MOST_STEPS = 1_000_000
 
-# The span's start is printed to three digits, and a grid may begin at what was printed.
-_PRINTED = 0.99
+
+def parse_count(steps: object) -> int:
+    if not isinstance(steps, numbers.Integral) or isinstance(steps, bool):
+        raise TypeError(f"steps must be an integer, not {steps!r:.60}.")
+    if not 1 <= int(steps) <= MOST_STEPS:
+        raise ValueError(f"steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
+    return int(steps)
 
 
 def parse_steps(steps: Steps) -> int | tuple[float, ...]:
     """A positive count, or strictly increasing times in [0, 1]."""
     if isinstance(steps, Tensor | np.ndarray):
         steps = steps.tolist()
-    if isinstance(steps, numbers.Integral) and not isinstance(steps, bool):
-        if not 1 <= int(steps) <= MOST_STEPS:
-            raise ValueError(f"steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
-        return int(steps)
+    if isinstance(steps, numbers.Integral):
+        return parse_count(steps)
     try:
         times = tuple(map(float, None if isinstance(steps, str) else steps))  # type: ignore[arg-type]
     except (TypeError, ValueError):
@@ -47,19 +50,21 @@ def parse_steps(steps: Steps) -> int | tuple[float, ...]:
     return times
 
 
-def sampling_times(steps: int | tuple[float, ...], reading: Reading) -> tuple[float, ...]:
-    """The grid from noise to data: a count is spread evenly over the span."""
-    start, end, _ = reading.span
+def grid_on(
+    span: Span, prediction: str, steps: int | tuple[float, ...], inverted: bool
+) -> tuple[float, ...]:
+    """Increasing times within the span. An inversion calls the network at the last of them."""
+    start, end, last_call = span
     if isinstance(steps, int):
-        return tuple(np.linspace(start, end, steps + 1).tolist())
-    if steps[0] < _PRINTED * start:
+        return tuple(np.linspace(start, last_call if inverted else end, steps + 1).tolist())
+    if steps[0] < PRINTED * start:
         raise ValueError(
-            f"steps starts at t={steps[0]:g}, where a {reading.prediction} prediction says nothing "
+            f"steps starts at t={steps[0]:g}, where a {prediction} prediction says nothing "
             f"about the data. Start at t={start:.3g} or later, or pass a step count."
         )
-    if steps[-1] > end:
+    if steps[-1] > end or (inverted and steps[-1] == end > last_call):
         raise ValueError(
-            f"steps ends at t={steps[-1]:g}, past the times that the network was trained on. "
-            f"End at t={end!r} or earlier, or pass a step count."
+            f"steps ends at t={steps[-1]:g}, where this {prediction} prediction says nothing. "
+            f"End at t={last_call if inverted else end!r} or earlier, or pass a step count."
         )
     return steps

@@ -6,13 +6,14 @@ import torch
 import rfkern as rf
 from rfkern.plan import record
 from rfkern.plan.planner import plan
+from rfkern.plan.trace import Brief
 from rfkern.theory.readings import Direct
 
 GRID = (0.0, 0.1, 0.3, 0.6, 0.8, 1.0)
 
 
 def uses(method, prediction="velocity"):
-    made = plan(Direct(rf.Straight(), prediction), method, GRID, False, False)
+    made = plan(Brief(Direct(rf.Straight(), prediction), method, GRID))
     return made, made.table[:, record.USES].astype(int).tolist()
 
 
@@ -57,7 +58,7 @@ def test_history_is_kept_in_as_many_planes_as_it_needs(mixture, x0, memory, targ
         z = z + sum(recent) / len(recent) / 16
     torch.testing.assert_close(target.sample(flow, x0, steps=16, method=Averaging(memory)), z.cpu())
     times = tuple(step / 16 for step in range(17))
-    assert plan(flow.reading, Averaging(memory), times, False, False).planes == memory
+    assert plan(Brief(flow.reading, Averaging(memory), times)).planes == memory
 
 
 def method_of(step):
@@ -83,7 +84,5 @@ def test_a_method_that_cannot_be_planned_says_why(method, error, message):
 
 
 def test_times_that_float32_cannot_tell_apart_get_different_noise():
-    made = plan(
-        rf.Flow(print).reading, rf.NaturalSDE(1e9), (0.5, 0.5 + 1e-9, 0.5 + 2e-9), False, False
-    )
+    made = plan(Brief(rf.Flow(print).reading, rf.NaturalSDE(1e9), (0.5, 0.5 + 1e-9, 0.5 + 2e-9)))
     assert made.table[1:, record.DRAW].tolist() == [record.STEP_STREAM, record.STEP_STREAM + 1]

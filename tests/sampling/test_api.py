@@ -218,7 +218,7 @@ def test_buffers_are_bounded_over_many_shapes():
     sampler = rf.Sampler(rf.Flow(decay), steps=2)
     for rows in [*range(1, 101)] * 2:
         assert (sampler(torch.ones(rows, 2)) == 0.25).all()
-    assert len(sampler._pool) == 8
+    assert len(sampler._runner.pool) == 8
 
 
 def test_caches_do_not_keep_a_model_alive():

@@ -2,6 +2,23 @@
 
 from .base import Method, MethodFlow
 from .euler import Euler, NaturalEuler
-from .stochastic import Ancestral, NaturalSDE
+from .multistep import Multistep
+from .runge_kutta import RK4, Heun, Midpoint
+from .stochastic import SDE, Ancestral, Langevin, NaturalSDE, Overshoot, Renoise
 
-__all__ = ["Ancestral", "Euler", "Method", "MethodFlow", "NaturalEuler", "NaturalSDE"]
+__all__ = [
+    "RK4",
+    "SDE",
+    "Ancestral",
+    "Euler",
+    "Heun",
+    "Langevin",
+    "Method",
+    "MethodFlow",
+    "Midpoint",
+    "Multistep",
+    "NaturalEuler",
+    "NaturalSDE",
+    "Overshoot",
+    "Renoise",
+]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic
 
 from ..interpolations import Point
-from ..readings import Query, Reading, velocity
+from ..readings import Oracle, Reading, velocity
 from ..scalars import Value
 
 
@@ -16,20 +16,34 @@ class MethodFlow(Generic[Value]):
     lasts for one trajectory, for whatever a step leaves to later ones.
     """
 
-    def __init__(self, reading: Reading, query: Query[Value], draw: Callable[[], Value]) -> None:
+    def __init__(self, reading: Reading, oracle: Oracle[Value], draw: Callable[[], Value]) -> None:
         self.interpolation = reading.interpolation
         self.memory: dict[Any, Any] = {}
-        self._reading, self._query, self._draw = reading, query, draw
+        self._reading, self._oracle, self._draw = reading, oracle, draw
 
     def endpoints(self, z: Value, now: Point) -> tuple[Value, Value]:
         """One network call: the conditional means (data, noise) at the state `z`."""
         if isinstance(now.t, float):
             self._reading.check_call(now.t)
-        return self._reading.endpoints(self._query, z, now)
+        mean = self._oracle.source_mean
+        if mean is None:
+            return self._reading.endpoints(self._oracle, z, now)
+        data, noise = self._reading.endpoints(self._oracle, z + now.beta * mean(), now)
+        return data, noise - mean()
 
     def velocity(self, z: Value, now: Point) -> Value:
         """One network call: dz/dt at the state `z`."""
         return velocity(*self.endpoints(z, now), now)
+
+    def slope(self, z: Value, now: Point) -> Value:
+        """One network call: data − noise, the velocity in straight coordinates."""
+        data, noise = self.endpoints(z, now)
+        return data - noise
+
+    def between(self, now: Point, then: Point, fraction: float) -> Point:
+        """The point `fraction` of the way from `now` to `then`, in straight coordinates."""
+        progress = now.progress + fraction * (then.progress - now.progress)
+        return self.interpolation.at(self.interpolation.time_of(progress, 1 - progress))
 
     def noise(self) -> Value:
         """Fresh standard noise. One draw is allowed between two network calls."""

@@ -1,0 +1,167 @@
+"""Single steps as plain functions on tensors. They run the sampler's formulas and its kernels."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import library
+from ..runtime.request import parse_shape
+from ..runtime.seeds import Seed, parse_seed, upload
+from ..theory.interpolations import Interpolation, Straight
+from ..theory.methods import MethodFlow, NaturalEuler, NaturalSDE
+from ..theory.methods.stochastic import Rate
+from ..theory.networks import check_dtype, check_state, row_values
+from ..theory.readings import Direct, Oracle
+from ..theory.scalars import Scalar, checked_number
+
+_STRAIGHT = Straight()
+
+
+def natural_euler_step(
+    x: Tensor,
+    output: Tensor,
+    t: Scalar,
+    t_next: Scalar,
+    *,
+    interpolation: Interpolation = _STRAIGHT,
+    prediction: str = "velocity",
+    backend: str | None = None,
+) -> Tensor:
+    """The state at `t_next`, from the state `x` at `t` and the network's `output` there.
+
+    Each time is a number, or a tensor of one value or of one for each row. The result is a new
+    tensor of x's dtype, computed in at least float32: so keep x in float32 for a half network.
+    """
+    return _step(x, output, t, t_next, interpolation, prediction, None, 0, backend)
+
+
+def sde_step(
+    x: Tensor,
+    output: Tensor,
+    t: Scalar,
+    t_next: Scalar,
+    *,
+    seed: Seed,
+    rate: Rate = 1.0,
+    interpolation: Interpolation = _STRAIGHT,
+    prediction: str = "velocity",
+    backend: str | None = None,
+) -> Tensor:
+    """A step of `NaturalSDE(rate)`, with the arguments of `natural_euler_step`.
+
+    The noise depends on `seed` and `t`, so one seed serves a whole trajectory, and gives the noise
+    that `rfkern.sample` draws. A seed that is a tensor on x's device may change under a graph.
+    """
+    return _step(x, output, t, t_next, interpolation, prediction, rate, seed, backend)
+
+
+def noise(
+    shape: Sequence[int],
+    *,
+    seed: Seed = None,
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | int | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """The standard normal noise that `rfkern.sample` starts from under `seed`."""
+    if dtype is not None:
+        check_dtype("dtype", dtype)
+    size, like = parse_shape("shape", shape), torch.empty(0, dtype=dtype, device=device)
+    operator: Any = torch.ops.rfkern.noise if torch.compiler.is_compiling() else library.noise
+    return operator(size, *_seeds(seed, size[0], like), like.dtype, like.device, backend)
+
+
+def _step(
+    x: Tensor,
+    output: Tensor,
+    t: Scalar,
+    t_next: Scalar,
+    interpolation: Interpolation,
+    prediction: str,
+    rate: Rate | None,
+    seed: Seed,
+    backend: str | None,
+) -> Tensor:
+    check_state("x", x)
+    check_state("output", output)
+    compiling = torch.compiler.is_compiling()
+    # The dispatcher costs 10 µs, so plain tensors go round it.
+    raw = (
+        not (compiling or x.requires_grad or output.requires_grad)
+        and type(x) is type(output) is Tensor
+    )
+    operators: Any = library if raw else torch.ops.rfkern
+    key, keys = (0, None) if rate is None else _seeds(seed, len(x), x)
+    if not (_is_read_late(t, x) or _is_read_late(t_next, x)):
+        weigh = _weights_at if compiling else _cached_weights_at
+        t, t_next = (v.item() if isinstance(v, Tensor) else v for v in (t, t_next))
+        weights = weigh(interpolation, prediction, rate, t, t_next)
+        return operators.step(x, output, *weights, float(t), key, keys, backend)
+
+    now, then = _column("t", t, x), _column("t_next", t_next, x)
+    basis = torch.eye(3, dtype=now.dtype, device=x.device)[:, :, None]
+    a, b, c = _apply(Direct(interpolation, prediction), rate, now, then, *basis)
+    if rate is not None and keys is None:
+        keys = torch.full((1,), key, dtype=torch.int64, device=x.device)
+    records = library.records_of(a, b, c, now, noisy=rate is not None)
+    return operators.step_rows(x, output, records, keys, backend)
+
+
+def _apply(
+    reading: Direct, rate: Rate | None, t: Scalar, t_next: Scalar, x: Any, output: Any, draw: Any
+) -> Any:
+    """The step itself. It is linear, so on a basis it gives its coefficients."""
+    method = NaturalEuler() if rate is None else NaturalSDE(rate)
+    flow = MethodFlow(reading, Oracle(lambda x, t, guided: output), lambda: draw)
+    return method.step(flow, x, reading.interpolation.at(t), reading.interpolation.at(t_next))
+
+
+def _weights_at(
+    interpolation: Interpolation, prediction: str, rate: Rate | None, t: float, t_next: float
+) -> tuple[float, ...]:
+    reading = Direct(interpolation, prediction)
+    t = checked_number("t", t, 0.0, 1.0)
+    t_next = checked_number("t_next", t_next, 0.0 if rate is None else t, 1.0)
+    basis = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
+    return tuple(_apply(reading, rate, t, t_next, *unit) for unit in basis)
+
+
+_cached_weights_at = functools.lru_cache(maxsize=4096)(_weights_at)
+
+
+def _is_read_late(t: Scalar, x: Tensor) -> bool:
+    """Whether a time must stay a tensor, for the kernel to read."""
+    return isinstance(t, Tensor) and (
+        torch.compiler.is_compiling() or not t.is_cpu or t.numel() != 1 or t.requires_grad
+    )
+
+
+def _column(name: str, t: Scalar, x: Tensor) -> Tensor:
+    if not isinstance(t, Tensor):
+        t = torch.full((), checked_number(name, t, 0.0, 1.0), dtype=torch.float64, device=x.device)
+    return row_values(name, t, x).flatten()
+
+
+def _seeds(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:
+    """A key by value, or else keys on the device."""
+    capturing = (
+        like.is_cuda
+        and not torch.compiler.is_compiling()
+        and not isinstance(seed, int)
+        and torch.cuda.is_current_stream_capturing()
+    )
+    if seed is None and (capturing or torch.compiler.is_compiling()):
+        return 0, torch.randint(2**62, (1,), device=like.device)  # Drawn anew at each replay.
+    key = parse_seed(seed, rows)
+    if not isinstance(key, Tensor):
+        return key, None
+    if key.device == like.device or torch.compiler.is_compiling():
+        return 0, key.to(like.device)
+    if capturing:
+        raise ValueError("Under a CUDA graph, seed must be an integer or a tensor on the device.")
+    keys = torch.empty_like(key, device=like.device)
+    upload(key, keys)
+    return 0, keys

@@ -1,0 +1,132 @@
+"""Classifier-free guidance: output = null + scale·(conditional − null)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from .cond import Cond, per_row
+from .interpolations import Interpolation, Point
+from .networks import Network, check_output, state_dtype, wrapping
+from .readings import Oracle, Reading, Span
+from .scalars import Scalar, Value, checked_number
+
+PerRow: TypeAlias = float | Sequence[float] | npt.NDArray[Any] | Tensor
+
+
+def parse_per_row(name: str, values: PerRow) -> Scalar:
+    """A finite number, or a tensor of one for each row."""
+    if not isinstance(values, Tensor | np.ndarray | list | tuple):
+        return checked_number(name, values, -math.inf)
+    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
+    if tensor.numel() != 1 and tensor.numel() != len(tensor):
+        raise ValueError(f"{name} must be a number or one a row, not shape {tuple(tensor.shape)}.")
+    if tensor.is_cpu and not tensor.isfinite().all():  # Reading a device's would wait for it.
+        raise ValueError(f"{name} must be finite.")
+    return tensor.reshape(-1).clone()
+
+
+def check_rows(name: str, values: Scalar, rows: int) -> None:
+    if isinstance(values, Tensor) and len(values) not in (1, rows):
+        raise ValueError(f"{name} has {len(values)} entries for {rows} rows.")
+
+
+@dataclass(frozen=True)
+class Guided(Reading):
+    """Asks for both branches at the times from `low` to `high`."""
+
+    inner: Reading
+    low: float
+    high: float
+    interpolation: Interpolation = field(init=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "interpolation", self.inner.interpolation)
+
+    @property
+    def prediction(self) -> str:
+        return self.inner.prediction
+
+    def endpoints(
+        self, oracle: Oracle[Value], x: Value, now: Point, guided: bool | Tensor = False
+    ) -> tuple[Value, Value]:
+        # A grid's 0.30000000000000004 is inside an interval that ends at 0.3.
+        inside = (now.t >= self.low - 1e-7) & (now.t <= self.high + 1e-7)
+        return self.inner.endpoints(oracle, x, now, guided | inside)
+
+    def unguided(self) -> Reading:
+        return self.inner
+
+    def can_call(self, t: float) -> bool:
+        return self.inner.can_call(t)
+
+    def _span(self) -> Span:
+        return self.inner.span
+
+
+@dataclass(frozen=True, eq=False)
+class Guidance:
+    scale: Scalar
+    null: Cond
+    always: bool
+
+    def both(self, cond: Cond, rows: int, device: torch.device) -> Cond:
+        """The cond of a call on 2·rows: first the conditional branch, then the null one."""
+        return _stack(cond, per_row(self.null, rows, device, "null"), "")
+
+    def call(
+        self, net: Network, x: Tensor, t: Tensor, cond: Cond, where: bool | Tensor = True
+    ) -> Tensor:
+        """The guided output, from one network call. Rows not in `where` get the conditional one."""
+        check_rows("scale", self.scale, len(x))
+        doubled = torch.cat([x, x])
+        output = net(doubled, torch.cat([t, t]), **self.both(cond, len(x), x.device))
+        check_output(output, torch.Size([2 * len(x), *x.shape[1:]]))
+        conditional, null = output.to(state_dtype(x.dtype)).unflatten(0, (2, len(x)))
+        scale = self.scale
+        if isinstance(scale, Tensor):
+            scale = scale.to(null).view(-1, *[1] * (x.ndim - 1))
+        guided = null + scale * (conditional - null)
+        return guided.where(where, conditional) if isinstance(where, Tensor) else guided
+
+    def folded_into(self, net: Network) -> Network:
+        """The guided network, for further guidance around it."""
+        if not self.always or (isinstance(self.scale, Tensor) and len(self.scale) > 1):
+            raise ValueError(
+                "Only the last guidance of a flow may have an interval, or a scale for each row."
+            )
+        return wrapping(net, lambda x, t, **cond: self.call(net, x, t, cond))
+
+
+class _Same:
+    """Marks a part of `cond` that `null` leaves alone."""
+
+
+def _stack(cond: Any, null: Any, path: str) -> Any:
+    null = cond if null is _Same else null
+    if isinstance(cond, Tensor) and isinstance(null, Tensor) and cond.shape == null.shape:
+        return torch.cat([cond, null.to(cond.dtype)])
+    if isinstance(cond, Mapping) and isinstance(null, Mapping):
+        for key in null.keys() - cond.keys():
+            raise ValueError(f"null{path} has the key {key!r}, which cond{path} lacks.")
+        return {k: _stack(item, null.get(k, _Same), f"{path}[{k!r}]") for k, item in cond.items()}
+    if isinstance(cond, list | tuple) and isinstance(null, list | tuple) and len(cond) == len(null):
+        items = [_stack(a, null[i], f"{path}[{i}]") for i, a in enumerate(cond)]
+        return cond._make(items) if hasattr(cond, "_make") else type(cond)(items)
+    if not (isinstance(cond, Tensor) or isinstance(null, Tensor)) and (
+        null is cond or null == cond
+    ):
+        return cond
+    raise ValueError(
+        f"null{path} is {_describe(null)} and cond{path} is {_describe(cond)}. Both branches share "
+        "one network call, so they must be tensors of one shape a row: pad the shorter."
+    )
+
+
+def _describe(leaf: Any) -> str:
+    return f"of shape {tuple(leaf.shape)}" if isinstance(leaf, Tensor) else f"{leaf!r:.40}"
