@@ -25,12 +25,15 @@ KINDS: dict[str, tuple[str, rf.Interpolation, rf.Method]] = {
 }
 
 
-def _ours(kind: str, net: Net, device: torch.device) -> dict[str, Loop]:
+def _ours(kind: str, net: Net, device: torch.device, small: bool) -> dict[str, Loop]:
     _, interpolation, method = KINDS[kind]
     sampler = partial(rf.Sampler, rf.Flow(net, interpolation), steps=STEPS, method=method)
     samplers = {"rfkern": sampler()}
     if device.type == "cuda":
         samplers["rfkern triton"] = sampler(backend="triton")
+        if small:
+            samplers["rfkern graph"] = sampler(compile="graph")
+            samplers["rfkern triton graph"] = sampler(backend="triton", compile="graph")
     return {name: partial(made, seed=0) for name, made in samplers.items()}
 
 
@@ -76,12 +79,15 @@ def _measure(
     def net(x: Tensor, t: Tensor) -> Tensor:
         return output
 
-    loops, eager = _ours(kind, net, x.device), formulas.eager(kind, net, STEPS)
+    small = shape not in PAST_GPU_CACHE
+    loops, eager = _ours(kind, net, x.device, small), formulas.eager(kind, net, STEPS)
     for name, loop in _peers(kind, net, x).items():
         loops[name if loop else f"eager torch for {name}"] = loop or eager
     loops["eager torch"] = eager
     if kind != "natural":
         loops["torch.compile"] = formulas.compiled(kind, net, STEPS, x.device)
+        if x.is_cuda and small:
+            loops["torch.compile graph"] = formulas.captured(loops["torch.compile"], x)
     runs = {name: partial(loop, x) for name, loop in loops.items()} | _limits(x, output)
     times = interleaved(runs, x.device, settings.seconds)
     return {name: time / STEPS for name, time in times.items()}

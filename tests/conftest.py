@@ -23,6 +23,11 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="needs --download"))
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(params=TARGETS)
 def target(request):
     """Each back end that this machine has, with a device that it runs on."""

@@ -68,6 +68,21 @@ TARGETS = [
     pytest.param(t, id="-".join(t), marks=[pytest.mark.gpu] * (t.device == "cuda"))
     for t in _targets()
 ]
+FUSED_ON_GPU = [t.backend for t in _targets() if t.device == "cuda" and t.backend != "torch"]
+
+
+class SmallNet(torch.nn.Module):
+    """Rows of 8 elements, and an optional label."""
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = torch.nn.Linear(8, 16), torch.nn.Linear(16, 8)
+        self.labels = torch.nn.Embedding(4, 16)
+        self.gain = 1.0
+
+    def forward(self, x, t, y=None):
+        hidden = self.hidden(x) + t[:, None].to(x.dtype) + (0 if y is None else self.labels(y))
+        return self.gain * self.head(hidden.tanh())
 
 
 def run_python(*arguments, env=None, check=True, cwd=ROOT):

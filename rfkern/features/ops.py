@@ -13,7 +13,7 @@ from ..runtime.seeds import Seed, parse_seed, upload
 from ..theory.interpolations import Interpolation, Straight
 from ..theory.methods import MethodFlow, NaturalEuler, NaturalSDE
 from ..theory.methods.stochastic import Rate
-from ..theory.networks import check_dtype, check_state, row_values
+from ..theory.networks import check_dtype, check_state, row_values, state_dtype
 from ..theory.readings import Direct, Oracle
 from ..theory.scalars import Scalar, checked_number
 
@@ -95,10 +95,10 @@ def _step(
     )
     operators: Any = library if raw else torch.ops.rfkern
     key, keys = (0, None) if rate is None else _seeds(seed, len(x), x)
-    if not (_is_read_late(t, x) or _is_read_late(t_next, x)):
-        weigh = _weights_at if compiling else _cached_weights_at
-        t, t_next = (v.item() if isinstance(v, Tensor) else v for v in (t, t_next))
-        weights = weigh(interpolation, prediction, rate, t, t_next)
+    # A trace keeps times as tensors, so that a new one is no reason to compile again.
+    if not compiling and _is_on_hand(t) and _is_on_hand(t_next):
+        t, t_next = _number(t), _number(t_next)
+        weights = _weights_at(interpolation, prediction, rate, t, t_next)
         return operators.step(x, output, *weights, float(t), key, keys, backend)
 
     now, then = _column("t", t, x), _column("t_next", t_next, x)
@@ -119,6 +119,7 @@ def _apply(
     return method.step(flow, x, reading.interpolation.at(t), reading.interpolation.at(t_next))
 
 
+@functools.lru_cache(maxsize=4096)
 def _weights_at(
     interpolation: Interpolation, prediction: str, rate: Rate | None, t: float, t_next: float
 ) -> tuple[float, ...]:
@@ -129,19 +130,19 @@ def _weights_at(
     return tuple(_apply(reading, rate, t, t_next, *unit) for unit in basis)
 
 
-_cached_weights_at = functools.lru_cache(maxsize=4096)(_weights_at)
+def _is_on_hand(t: Scalar) -> bool:
+    """Whether a time is one number that the host can read without waiting."""
+    return not isinstance(t, Tensor) or (t.is_cpu and t.numel() == 1 and not t.requires_grad)
 
 
-def _is_read_late(t: Scalar, x: Tensor) -> bool:
-    """Whether a time must stay a tensor, for the kernel to read."""
-    return isinstance(t, Tensor) and (
-        torch.compiler.is_compiling() or not t.is_cpu or t.numel() != 1 or t.requires_grad
-    )
+def _number(t: Scalar) -> float:
+    return t.item() if isinstance(t, Tensor) else t
 
 
 def _column(name: str, t: Scalar, x: Tensor) -> Tensor:
     if not isinstance(t, Tensor):
-        t = torch.full((), checked_number(name, t, 0.0, 1.0), dtype=torch.float64, device=x.device)
+        one = torch.ones((), dtype=state_dtype(x.dtype), device=x.device)
+        t = one * (t if torch.compiler.is_compiling() else checked_number(name, t, 0.0, 1.0))
     return row_values(name, t, x).flatten()
 
 

@@ -54,7 +54,7 @@ def short_pass() -> list[Case]:
 
 
 def mismatch(backend: Backend, device: torch.device, case: Case) -> float:
-    """The largest error, beyond the final cast, in units of what rounding allows: below 1 is right."""
+    """The largest error, beyond the final cast, over what rounding allows: below 1 is right."""
     operands, needs, source, dest = _draw(case)
     actual = _launch(backend, operands, needs, source, dest, device, case.misaligned)
     expected = _launch(TorchBackend(), operands, needs, source, dest, None, False)

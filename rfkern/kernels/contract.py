@@ -67,9 +67,12 @@ class Operands:
             "table": (state, self.rows * self.table.shape[1] if self.record_per_row else 0),
             "planes": (state, 0),
             "times": (state, self.rows),
-            "seeds": (torch.int64, self.rows if self.seed_per_row else 1),
+            "seeds": (torch.int64, self.rows if self.seed_per_row else min(self.rows, 1)),
             "scales": (state, self.rows if self.scale_per_row else 1),
-            "target": (target, self.width * (self.rows if self.target_per_row else 1)),
+            "target": (
+                target,
+                self.width * (self.rows if self.target_per_row else min(self.rows, 1)),
+            ),
             "failure": (torch.int64, 1),
             "row_table": (torch.int64, self.rows * ROW_WORDS),
         }

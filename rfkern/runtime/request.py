@@ -13,7 +13,7 @@ from ..plan.trace import Action
 from ..theory.cond import Cond, per_row
 from ..theory.flow import Flow
 from ..theory.guidance import PerRow, check_rows, parse_per_row
-from ..theory.networks import check_state
+from ..theory.networks import check_state, state_dtype
 from .schedule import Route, Schedule, schedule_for
 from .seeds import Seed, parse_seed
 
@@ -70,8 +70,10 @@ def make_request(
         check_rows("scale" if guidance is None else "guidance", scale, rows)
     elif guidance is not None:
         raise ValueError("guidance replaces a guided flow's scale. Call flow.guide(...) first.")
-    mean = None if flow.source is None else flow.source.mean_for(shape)
-    target = mean if flow.source is not None and flow.source.kind.has_mean else None
+    target = None
+    if flow.source is not None:
+        mean = flow.source.mean_for(shape, torch.empty(0, dtype=state_dtype(dtype), device=device))
+        target = mean if flow.source.kind.has_mean else None
     key = None if seed is None and not schedule.plan.noisy else parse_seed(seed, rows)
 
     entries = [len(v) if isinstance(v, Tensor) else 1 for v in (key, scale)]

@@ -198,6 +198,6 @@ class Flow:
         if not isinstance(t, Tensor):
             self.reading.check_call(t)
         now = self.interpolation.at(t)
-        mean = None if self.source is None else self.source.mean_for(x.shape)
-        oracle = Oracle(call, None if mean is None else lambda: mean.to(x))
+        mean = None if self.source is None else self.source.mean_for(x.shape, x)
+        oracle = Oracle(call, None if mean is None else lambda: mean)
         return affine_prediction(*self.reading.endpoints(oracle, x, now), now, self.source)

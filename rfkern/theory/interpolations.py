@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .resident import Resident
 from .scalars import Scalar, clamp, divide, keep_number, library, root
 
 
@@ -143,6 +144,7 @@ class Tabulated(_UnitCircle):
             raise ValueError("alphas_cumprod must fall strictly, from below 1 to no less than 0.")
         # A schedule may end at exactly 0. The floor keeps its logarithm finite.
         self._knots = (*(table.clamp(min=1e-36).log().flip(0) / 2).tolist(), 0.0)
+        self._table = Resident(torch.tensor(self._knots, dtype=torch.float64, device="cpu"))
         self._hash = hash(self._knots)
         self._size = len(table)
 
@@ -163,7 +165,7 @@ class Tabulated(_UnitCircle):
         """The segment that `index` falls in: its number, and log α at its two ends."""
         index = clamp(library(index).floor(index), 0, self._size - 1)
         if isinstance(index, Tensor):
-            knots = index.new_tensor(self._knots)
+            knots = self._table.like(index)
             return index, knots[index.long()], knots[index.long() + 1]
         return index, self._knots[int(index)], self._knots[int(index) + 1]
 
@@ -175,7 +177,7 @@ class Tabulated(_UnitCircle):
     def _time_of_log_alpha(self, log_alpha: Scalar) -> Scalar:
         above: Scalar
         if isinstance(log_alpha, Tensor):
-            knots = log_alpha.new_tensor(self._knots)
+            knots = self._table.like(log_alpha)
             above = torch.bucketize(log_alpha.detach().contiguous(), knots).to(log_alpha.dtype)
         else:
             above = bisect.bisect_left(self._knots, log_alpha)

@@ -10,6 +10,7 @@ from torch import Tensor
 from .flow import Flow
 from .interpolations import Interpolation, Point, Straight
 from .readings import Direct
+from .resident import Resident
 from .scalars import Scalar
 
 
@@ -48,7 +49,8 @@ class GaussianMixture:
             means,
             stds.expand_as(weights),
         )
-        self._placed: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
+        constants = self.weights.log(), self._flatten(self.means), self.stds**2
+        self._constants = [Resident(constant) for constant in constants]
 
     def flow(
         self,
@@ -100,13 +102,8 @@ class GaussianMixture:
         return x.reshape(len(x), self.means[0].numel())
 
     def _parameters(self, like: Tensor) -> list[Tensor]:
-        """Log weights, flat means and variances, kept on each device so that no call uploads."""
-        key = like.dtype, like.device
-        if key not in self._placed:
-            with torch.inference_mode(False):
-                tensors = self.weights.log(), self._flatten(self.means), self.stds**2
-                self._placed[key] = [tensor.to(like.device, like.dtype) for tensor in tensors]
-        return self._placed[key]
+        """Log weights, flat means and variances."""
+        return [constant.like(like) for constant in self._constants]
 
     def _components(self, x: Tensor, alpha: Scalar, beta: Scalar) -> tuple[Tensor, Tensor]:
         """For each row and component: log w_k·N(x; α·m_k, c_k·I), and (x − α·m_k)/c_k."""

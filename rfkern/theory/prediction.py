@@ -38,7 +38,7 @@ def affine_prediction(data: Tensor, noise: Tensor, now: Point, source: Source | 
             raise ValueError(f"The score is not defined at t={now.t:g}, where β is 0.")
         if source is None:
             return -noise / now.beta
-        return source.precision(source.mean_for(noise.shape).to(noise) - noise) / now.beta
+        return source.precision(source.mean_for(noise.shape, noise) - noise) / now.beta
 
     return Prediction(data, noise, lambda: velocity(data, noise, now), score)
 

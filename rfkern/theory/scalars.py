@@ -61,7 +61,7 @@ def checked_number(name: str, value: object, low: float = 0.0, high: float = mat
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}.")
     number = float(value)
-    if not math.isfinite(number):
+    if not -math.inf < number < math.inf:
         raise ValueError(f"{name} must be finite, not {number}.")
     if not low <= number <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"

@@ -4,7 +4,7 @@ Methods work on the centred state x − β·μ, and draw L·ξ. Both fold into t
 unless L is more than a number: then each draw, and nothing else, takes a pass of its own.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 
 from .networks import Network, check_output, wrapping
+from .resident import Resident
 
 
 class SourceKind(NamedTuple):
@@ -23,11 +24,10 @@ class SourceKind(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    mean: Tensor
-    factor: Tensor  # L: the standard deviations, or if `dense` a lower triangle.
+    mean: Resident
+    factor: Resident  # L: the standard deviations, or if `dense` a lower triangle.
     dense: bool
     kind: SourceKind
-    _placed: dict[tuple[torch.dtype, torch.device], Tensor] = field(default_factory=dict)
 
     @classmethod
     def of(cls, distribution: Distribution) -> "Source":
@@ -42,28 +42,28 @@ class Source:
                 "source must be a torch.distributions.Normal, or one MultivariateNormal over a "
                 f"sample's elements, not {distribution!r:.60}."
             )
-        mean, factor = distribution.loc.detach().clone(), factor.detach().clone()
+        mean, factor = distribution.loc.detach(), factor.detach()
         first = factor.flatten()[0]
         alike = first * torch.eye(len(factor), device=factor.device) if dense else first
         std = float(first) if (factor == alike).all() else None
-        return cls(mean, factor, dense, SourceKind(bool(mean.any()), std))
+        return cls(Resident(mean), Resident(factor), dense, SourceKind(bool(mean.any()), std))
 
-    def mean_for(self, shape: torch.Size) -> Tensor:
+    def mean_for(self, shape: torch.Size, like: Tensor) -> Tensor:
         """μ for a batch of this shape, with a first dimension of 1 if rows share it."""
-        if self.dense and self.mean.numel() == shape[1:].numel():
-            return self.mean.view(1, *shape[1:])
-        sizes = zip(reversed(self.mean.shape), reversed(shape), strict=False)
-        if self.dense or self.mean.ndim > len(shape) or any(a not in (1, b) for a, b in sizes):
+        mean = self.mean.like(like)
+        if self.dense and mean.numel() == shape[1:].numel():
+            return mean.view(1, *shape[1:])
+        sizes = zip(reversed(mean.shape), reversed(shape), strict=False)
+        if self.dense or mean.ndim > len(shape) or any(a not in (1, b) for a, b in sizes):
             raise ValueError(
-                f"source has shape {tuple(self.mean.shape)}, "
+                f"source has shape {tuple(mean.shape)}, "
                 f"which does not fit a batch of shape {tuple(shape)}."
             )
-        rows = len(self.mean) if self.mean.ndim == len(shape) else 1
-        return self.mean.expand(rows, *shape[1:])
+        return mean.expand(len(mean) if mean.ndim == len(shape) else 1, *shape[1:])
 
     def colour(self, noise: Tensor) -> Tensor:
         """L·noise."""
-        return self._times(noise, self._factor_like(noise))
+        return self._times(noise, self.factor.like(noise))
 
     def covarying(self, net: Network) -> Network:
         """A score network with its output times LLᵀ, since x0 = μ − β·LLᵀ·score."""
@@ -72,25 +72,17 @@ class Source:
             shape, score = x.shape, net(x, t, **cond)
             check_output(score, shape)
             score = score.to(t.dtype)
-            factor = self._factor_like(score)
+            factor = self.factor.like(score)
             return self._times(self._times(score, factor.mT if self.dense else factor), factor)
 
         return wrapping(net, covaried)
 
     def precision(self, x: Tensor) -> Tensor:
         """(LLᵀ)⁻¹·x."""
-        factor = self._factor_like(x)
+        factor = self.factor.like(x)
         if not self.dense:
             return x / factor**2
         return torch.cholesky_solve(x.reshape(len(x), len(factor)).T, factor).T.reshape(x.shape)
-
-    def _factor_like(self, x: Tensor) -> Tensor:
-        """L, kept on each device so that no step uploads it."""
-        key = x.dtype, x.device
-        if key not in self._placed:
-            with torch.inference_mode(False):
-                self._placed[key] = self.factor.to(x.device, x.dtype, copy=True)
-        return self._placed[key]
 
     def _times(self, x: Tensor, factor: Tensor) -> Tensor:
         if not self.dense:

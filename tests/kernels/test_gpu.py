@@ -5,11 +5,10 @@ import torch
 
 import rfkern as rf
 from rfkern.kernels.philox import normal
-from tests.support import TARGETS
+from tests.support import FUSED_ON_GPU
 
 pytestmark = pytest.mark.gpu
-FUSED = [p.values[0].backend for p in TARGETS if p.values[0].backend in ("cuda", "triton")]
-each_backend = pytest.mark.parametrize("backend", FUSED)
+each_backend = pytest.mark.parametrize("backend", FUSED_ON_GPU)
 OPTIONS = {"steps": 5, "method": rf.NaturalSDE(2.0), "seed": 0}
 
 
@@ -40,6 +39,7 @@ def test_another_gpu_than_the_current_one(backend):
 
 @each_backend
 @pytest.mark.parametrize("per_row", [False, True])
+@pytest.mark.xdist_group("large")
 def test_more_than_2_to_the_31_elements(backend, per_row):
     if torch.cuda.mem_get_info()[1] < 40 * 2**30:
         pytest.skip("needs 40 GiB")

@@ -1,0 +1,51 @@
+#!/usr/bin/env bash
+# Everything that needs a GPU, with no network: bench/gpu.sh OUT [PART...]
+# A failed part does not stop the others. With no GPU the same parts run on the CPU, as a rehearsal.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+out=${1:?usage: bench/gpu.sh OUT [build check tests sanitizer step sample]}
+shift
+parts=${*:-build check tests sanitizer step sample}
+mkdir -p "$out"
+export PYTHONUNBUFFERED=1
+
+has_gpu() { command -v nvidia-smi >/dev/null; }
+
+part_build() {
+  if has_gpu; then
+    export CUDAARCHS=native
+    "$python" setup.py --quiet build_ext --inplace
+  else
+    make build PYTHON="$python"
+  fi
+}
+
+part_check() { "$python" -m rfkern check; }
+
+part_tests() {
+  local workers=()
+  "$python" -c "import xdist" 2>/dev/null && workers=(-n 8 --dist loadgroup)
+  OMP_NUM_THREADS=2 "$python" -m pytest -q --tb=short -m gpu "${workers[@]}"
+}
+
+part_sanitizer() {
+  has_gpu || { echo "skipped: no GPU"; return; }
+  # Without the caching allocator, each tensor's bounds are an allocation's bounds.
+  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=step_kernel \
+    "$python" -m pytest -q -m gpu tests/kernels/test_conformance.py -k "launch and not torch"
+}
+
+part_step() { "$python" -m bench step --seconds 0.1 --out "$out"; }
+
+part_sample() { "$python" -m bench sample --out "$out"; }
+
+failed=0
+for part in $parts; do
+  began=$SECONDS
+  echo "== $part"
+  if "part_$part" 2>&1; then result=passed; else result=FAILED failed=1; fi
+  echo "== $part $result in $((SECONDS - began)) s"
+done > >(tee "$out/log.txt")
+wait $!
+exit $failed

@@ -1,0 +1,171 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rfkern as rf
+from rfkern import ops
+from rfkern.kernels.library import records_of
+from tests.support import FUSED_ON_GPU, INTERPOLATIONS, PREDICTIONS, each_interpolation
+
+GRID = [0.125, 0.25, 0.5, 1.0]
+each_device = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+
+
+@each_interpolation
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+@pytest.mark.parametrize("per_row", [False, True])
+def test_a_loop_of_ones_own_gives_what_sample_gives(
+    mixture, x0, interpolation, prediction, per_row
+):
+    flow, plain, noisy = mixture.flow(interpolation, prediction), x0, x0
+    reading = {"interpolation": interpolation, "prediction": prediction}
+    for now, then in itertools.pairwise(GRID):
+        rows = x0.new_full((len(x0),), now)
+        t = rows if per_row else now
+        plain = ops.natural_euler_step(plain, flow.net(plain, rows), t, then, **reading)
+        noisy = ops.sde_step(noisy, flow.net(noisy, rows), t, then, rate=1.5, seed=3, **reading)
+    assert_close(plain, rf.sample(flow, x0, steps=GRID))
+    assert_close(noisy, rf.sample(flow, x0, steps=GRID, method=rf.NaturalSDE(1.5), seed=3))
+
+
+@pytest.mark.parametrize("width", [3, 64])
+def test_each_row_may_have_its_own_times_and_seed(target, width):
+    x, v = torch.randn(2, 3, width, device=target.device)
+    t, then = torch.tensor([[0.0, 0.25, 0.5], [0.5, 0.375, 1.0]], device=target.device)
+    options = {"interpolation": rf.Spherical(), "rate": lambda t: 1 + t}
+    together = ops.sde_step(x, v, t, then, seed=[7, 8, 9], backend=target.backend, **options)
+    for row in range(3):
+        times = t[row].item(), then[row].item()
+        alone = ops.sde_step(
+            x[row, None].cpu(), v[row, None].cpu(), *times, seed=7 + row, **options
+        )
+        assert_close(together[row, None].cpu(), alone)
+
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+@pytest.mark.parametrize(("state", "output"), list(itertools.product(DTYPES, DTYPES)))
+def test_any_dtypes_and_strides(target, state, output):
+    x = torch.randn(6, 5, device=target.device).to(state).T
+    v = torch.randn(1, 6, device=target.device).to(output).expand(5, 6)
+    result = ops.natural_euler_step(x, v, 0.25, 0.5, backend=target.backend)
+    assert_close(result, (x.double() + 0.25 * v.double()).to(state))
+
+
+def test_an_empty_batch(target):
+    x = torch.empty(0, 3, device=target.device)
+    for t in (0.5, x[:, 0]):
+        assert ops.sde_step(x, x, t, 0.75, seed=0, backend=target.backend).shape == (0, 3)
+    assert target.noise((0, 3), seed=[]).shape == (0, 3)
+
+
+@pytest.mark.parametrize("t", [0.25, torch.tensor([0.25, 0.5], dtype=torch.float64)])
+def test_gradients(t):
+    x, v = (torch.randn(2, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    assert torch.autograd.gradcheck(lambda x, v: ops.sde_step(x, v, t, 0.75, seed=0), (x, v))
+
+
+@each_device
+def test_opcheck(device):
+    x, v = (torch.randn(3, 5, device=device, requires_grad=True) for _ in range(2))
+    seeds, registered = torch.arange(3, device=device), torch.ops.rfkern
+    records = records_of(*torch.rand(4, 3, device=device), noisy=True)
+    for operator, arguments in [
+        (registered.step, (x, v, 0.9, 0.1, 0.3, 0.5, 7, None, None)),
+        (registered.step, (x.T, v.T.bfloat16(), 0.9, 0.1, 0.0, 0.5, 0, None, None)),
+        (registered.step_rows, (x, v, records, seeds, None)),
+        (registered.noise, ([3, 5], 0, seeds, torch.float16, x.device, None)),
+        (registered.noise, ([3, 5], 7, None, torch.float32, x.device, None)),
+    ]:
+        assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["straight", "spherical", "vp", "tabulated", "affine"])
+@pytest.mark.parametrize("t", [0.25, torch.tensor(0.25), torch.tensor([0.25, 0.5])])
+def test_they_trace_as_one_graph(name, t):
+    reading = {"interpolation": INTERPOLATIONS[name], "prediction": "v"}
+
+    def steps(v, t):
+        x = ops.natural_euler_step(ops.noise(v.shape, seed=1), v, t, 0.625, **reading)
+        return ops.sde_step(x, v, t, 0.75, rate=2.0, seed=4, **reading)
+
+    torch.compiler.reset()
+    compiled = torch.compile(steps, fullgraph=True, backend="aot_eager")
+    for v, now in [(torch.randn(2, 5), t), (torch.randn(2, 6), t / 2)]:
+        assert_close(compiled(v, now), steps(v, now))
+
+
+@each_device
+def test_under_inductor_new_times_and_seeds_need_no_recompilation(device):
+    def step(x, t, seed):
+        return ops.sde_step(x, x.sin(), t, t + 0.125, seed=seed) + 1
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(step, fullgraph=True), torch.randn(4, 9, device=device)
+    for k in range(3):
+        t, seed = torch.full((4,), k / 4, device=device), torch.tensor(k, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if k else "default"):
+            assert_close(compiled(x, t, seed), step(x, t, seed))
+
+
+def test_a_python_float_for_the_time_compiles_at_most_twice():
+    torch.compiler.reset()
+    compiled = torch.compile(ops.natural_euler_step, fullgraph=True, backend="aot_eager")
+    x = v = torch.ones(2, 3)
+    for k in range(16):
+        with torch.compiler.set_stance("fail_on_recompile" if k > 1 else "default"):
+            x = compiled(x, v, k / 16, (k + 1) / 16)
+    assert_close(x, 2 * v)
+
+
+def test_no_seed_under_torch_compile_is_new_noise_each_call():
+    draw = torch.compile(lambda: ops.noise((2, 2)), fullgraph=True, backend="aot_eager")
+    assert not torch.equal(draw(), draw())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", FUSED_ON_GPU)
+@pytest.mark.parametrize("name", INTERPOLATIONS)
+def test_they_can_be_captured_in_the_callers_graph(backend, name):
+    t, seed = torch.full((4,), 0.25, device="cuda"), torch.tensor(1, device="cuda")
+    options = {"interpolation": INTERPOLATIONS[name], "backend": backend}
+
+    def steps():
+        x = ops.noise((4, 9), seed=seed, device="cuda", backend=backend)
+        x = ops.natural_euler_step(x, -x, 0.0, 0.25, **options)
+        x = ops.sde_step(x, -x, t, 0.625, seed=seed, **options)
+        return ops.sde_step(x, -x, 0.625, 0.75, seed=5, **options)
+
+    steps()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = steps()
+    t.fill_(0.5)
+    seed.fill_(2)
+    graph.replay()
+    assert torch.equal(result, steps())
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"output": torch.ones(4)}, ValueError, r"x is \(4, 1\) on cpu, but output is \(4,\)"),
+        ({"x": torch.ones(4, 1).long()}, TypeError, "x must be float32"),
+        ({"t": 500}, ValueError, "t must be from 0 to 1"),
+        ({"t": torch.tensor(500)}, ValueError, "t must be from 0 to 1"),
+        ({"t_next": 0.1}, ValueError, "t_next must be from 0.25 to 1"),
+        ({"t": torch.zeros(3)}, ValueError, "t has shape"),
+        ({"t": 0, "prediction": "noise"}, ValueError, "says nothing at t=0"),
+        ({"rate": -1}, ValueError, "rate must be at least 0"),
+        ({"seed": [1, 2]}, ValueError, "seed has 2 entries"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    x = torch.ones(4, 1)
+    with pytest.raises(error, match=message):
+        ops.sde_step(**{"x": x, "output": x, "t": 0.25, "t_next": 0.5, "seed": 0} | changes)
