@@ -11,10 +11,18 @@ from .peers import Loop, Net
 def eager(kind: str, net: Net, steps: int) -> Loop:
     """Plain operators on the state's own dtype. Time does not depend on the numbers used."""
     t = torch.zeros(())
+    history: list[Tensor] = []
+
+    def with_history(x: Tensor, v: Tensor) -> Tensor:
+        earlier = history.pop() if history else v
+        history.append(v)
+        return x + 0.045 * v - 0.015 * earlier
+
     step: Callable[[Tensor, Tensor], Tensor] = {
         "euler": lambda x, v: x + 0.03 * v,
         "natural": lambda x, v: 0.99 * x + 0.03 * v,
         "stochastic": lambda x, v: 0.95 * x + 0.03 * v + 0.2 * torch.randn_like(x),
+        "multistep": with_history,
     }[kind]
 
     def loop(x: Tensor) -> Tensor:

@@ -45,6 +45,22 @@ def diffusers_euler(
     return diffusers_loop(scheduler, net)
 
 
+def diffusers_unipc(net: Net, steps: int, device: torch.device) -> Loop | None:
+    if not installed("diffusers"):
+        return None
+    from diffusers import UniPCMultistepScheduler
+
+    scheduler = UniPCMultistepScheduler(use_flow_sigmas=True, prediction_type="flow_prediction")
+    scheduler.set_timesteps(steps, device=device)
+    loop = diffusers_loop(scheduler, net)
+
+    def from_the_start(x: Tensor) -> Tensor:
+        scheduler.lower_order_nums, scheduler.last_sample = 0, None
+        return loop(x)
+
+    return from_the_start
+
+
 def rectified_flow(
     sampler: str, net: Net, steps: int, like: Tensor, path: str, **options: Any
 ) -> Loop | None:

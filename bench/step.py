@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 import rfkern as rf
+from rfkern.plan import record
+from rfkern.plan.planner import plan
+from rfkern.plan.trace import Brief
+from rfkern.theory.readings import Direct
 
 from . import formulas, peers
 from .peers import Loop, Net
@@ -22,6 +26,7 @@ KINDS: dict[str, tuple[str, rf.Interpolation, rf.Method]] = {
     "euler": ("Euler on a straight path", rf.Straight(), rf.NaturalEuler()),
     "natural": ("Natural Euler on a spherical path", rf.Spherical(), rf.NaturalEuler()),
     "stochastic": ("A stochastic step", rf.Straight(), rf.NaturalSDE(2.0)),
+    "multistep": ("A multistep step", rf.Straight(), rf.Multistep()),
 }
 
 
@@ -45,6 +50,8 @@ def _peers(kind: str, net: Net, x: Tensor) -> dict[str, Loop | None]:
             "rectified-flow": theirs("euler_sampler.EulerSampler", path="straight"),
             "flow_matching": peers.flow_matching(net, STEPS, x.device),
         }
+    if kind == "multistep":
+        return {"diffusers UniPC": peers.diffusers_unipc(net, STEPS, x.device)}
     if kind == "natural":
         return {
             "rectified-flow": theirs("curved_euler_sampler.CurvedEulerSampler", path="spherical")
@@ -84,7 +91,7 @@ def _measure(
     for name, loop in _peers(kind, net, x).items():
         loops[name if loop else f"eager torch for {name}"] = loop or eager
     loops["eager torch"] = eager
-    if kind != "natural":
+    if kind in ("euler", "stochastic"):
         loops["torch.compile"] = formulas.compiled(kind, net, STEPS, x.device)
         if x.is_cuda and small:
             loops["torch.compile graph"] = formulas.captured(loops["torch.compile"], x)
@@ -93,7 +100,9 @@ def _measure(
     return {name: time / STEPS for name, time in times.items()}
 
 
-def _row(shape: tuple[int, ...], dtype: torch.dtype, times: dict[str, float]) -> dict[str, object]:
+def _row(
+    kind: str, shape: tuple[int, ...], dtype: torch.dtype, times: dict[str, float]
+) -> dict[str, object]:
     row: dict[str, object] = {
         "shape": shape_name(shape),
         "dtype": str(dtype).removeprefix("torch."),
@@ -104,8 +113,13 @@ def _row(shape: tuple[int, ...], dtype: torch.dtype, times: dict[str, float]) ->
             shown if name.startswith("rfkern") else f"{shown} ({time / times['rfkern']:.2f}×)"
         )
     if shape in PAST_GPU_CACHE:
-        # We read and write the state, read the output, and write the input and a time a row.
-        moved = 8 + 2 * dtype.itemsize + 4 / shape[1]
+        # Beside its planes, a step reads the output, and writes the input and a time a row.
+        _, path, method = KINDS[kind]
+        stages = plan(Brief(Direct(path, "velocity"), method, rf.grids.uniform(STEPS))).table
+        uses = int(stages[STEPS // 2, record.USES])
+        moved = (
+            4 * (record.reads_of(uses) + record.writes_of(uses)) + 2 * dtype.itemsize + 4 / shape[1]
+        )
         rates = (moved / times[name] * times["copy"] / 8 for name in ("rfkern", "rfkern triton"))
         row["of copy bandwidth"] = ", ".join(f"{rate:.0%}" for rate in rates)
     return row
@@ -121,7 +135,12 @@ def _overheads(settings: Settings) -> dict[str, object]:
         "import time, torch; t = time.perf_counter(); import rfkern; print(time.perf_counter() - t)"
     )
     importing = float(subprocess.check_output([sys.executable, "-c", script]))
+    grid = rf.grids.uniform(50)
+    briefs = {method: Brief(flow.reading, method, grid) for method in (rf.Multistep(), rf.RK4())}
+    plans = {repr(method): partial(plan.__wrapped__, brief) for method, brief in briefs.items()}
+    planning = interleaved(plans, torch.device("cpu"), settings.seconds)
     return {
+        **{f"planning 50 steps of {name}, ms": time / 1000 for name, time in planning.items()},
         "rf.sample over a Sampler, µs a call": times["sample"] - times["Sampler"],
         "import rfkern after torch, s": importing,
     }
@@ -136,7 +155,7 @@ def run(settings: Settings) -> None:
             if settings.only in f"{kind} {'x'.join(map(str, shape))} {dtype}":
                 times = _measure(kind, shape, dtype, settings)
                 results.append({"step": kind, "shape": shape, "dtype": str(dtype), "µs": times})
-                rows.append(_row(shape, dtype, times))
+                rows.append(_row(kind, shape, dtype, times))
         print_table(f"{title}: µs a step over {STEPS} steps (and as a multiple of ours)", rows)
     if not settings.only:
         results.append(_overheads(settings))

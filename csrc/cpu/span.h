@@ -19,7 +19,7 @@ class Span {
     const Uses uses{int(head_.uses)};
     const Stage stage = unpack(uses);
     NoiseTile<T> noise(head_);
-    alignas(64) T target[kTile], scales[kTile];
+    alignas(64) T target[kTile], scales[kTile + kLanes<T>];
     Magnitudes<kLanes<T>> largest{};
     Magnitudes<1> largest_single{};
 
@@ -175,9 +175,10 @@ class Span {
   RF_INLINE const T* scales_at(int64_t at, int count, T* scales) const {
     const int64_t width = launch_.scale_per_row ? launch_.width : at + count;
     int64_t slot = row_.slot + at / width;
-    for (int64_t i = 0, end = width - at % width; i < count; end += width, ++slot) {
-      const T scale = scale_of<T>(launch_, slot);
-      for (const int64_t stop = least<int64_t>(end, count); i < stop; ++i) scales[i] = scale;
+    // Whole vectors, which the next row then overwrites: short rows cost one store each.
+    for (int64_t i = 0, end = width - at % width; i < count; i = end, end += width, ++slot) {
+      const auto scale = scale_of<T>(launch_, slot) - Vector<T, kLanes<T>>{};
+      for (; i < least<int64_t>(end, count); i += kLanes<T>) store<T, kLanes<T>>(scales, i, scale);
     }
     return scales;
   }

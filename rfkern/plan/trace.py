@@ -71,6 +71,10 @@ class _Tracer:
         oracle = Oracle(self._call, self._mean if brief.source.has_mean else None)
         flow = MethodFlow(brief.reading, oracle, self._draw)
         points = brief.reading.interpolation.points(brief.times)
+        progresses = [float(point.progress) for point in points]
+        progresses += [a + (b - a) / 2 for a, b in itertools.pairwise(progresses)]
+        for path in brief.reading.paths():
+            path.expect(progresses)
         z = self._observed(self._start(points[0]), points[0])
         for step, (now, then) in enumerate(itertools.pairwise(points)):
             self._begin_step(step)

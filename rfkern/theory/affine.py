@@ -1,8 +1,9 @@
 """An interpolation that the user gives as two functions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ class Affine(Interpolation):
 
     alpha: Callable[[Tensor], Tensor | float]
     beta: Callable[[Tensor], Tensor | float]
+    # The points last expected, by time and by progress. One solved alone takes 0.3 ms.
+    _at_time: ClassVar[Mapping[float, Point]] = {}
+    _at_progress: ClassVar[Mapping[float, Point]] = {}
 
     def __post_init__(self) -> None:
         if not (callable(self.alpha) and callable(self.beta)):
@@ -38,7 +42,7 @@ class Affine(Interpolation):
 
     def at(self, t: Scalar) -> Point:
         if not isinstance(t, Tensor):
-            return self.points([t])[0]
+            return self._at_time.get(t) or self.points([t])[0]
         alpha, dalpha = _with_slope(self.alpha, t)
         beta, dbeta = _with_slope(self.beta, t)
         return Point(t, alpha, beta, dalpha, dbeta)
@@ -49,6 +53,8 @@ class Affine(Interpolation):
 
     def time_of(self, alpha: Scalar, beta: Scalar) -> Scalar:
         if not isinstance(alpha + beta, Tensor):
+            if known := self._at_progress.get(_key(alpha / (alpha + beta))):
+                return known.t
             pair = torch.tensor([alpha, beta], dtype=torch.float64, device="cpu")
             return self._solve(torch.atan2(*pair)).item()
         angle = torch.atan2(torch.as_tensor(alpha), torch.as_tensor(beta))
@@ -57,6 +63,12 @@ class Affine(Interpolation):
         _, a, b, da, db = self.at(t)
         slowness = torch.nan_to_num(torch.as_tensor((a * a + b * b) / (da * b - a * db)), 0, 0, 0)
         return t + slowness * (angle - angle.detach())
+
+    def expect(self, progresses: Sequence[float]) -> None:
+        wanted = torch.tensor(progresses, dtype=torch.float64, device="cpu")
+        points = self.points(self._solve(torch.atan2(wanted, 1 - wanted)).tolist())
+        vars(self)["_at_time"] = {point.t: point for point in points}
+        vars(self)["_at_progress"] = dict(zip(map(_key, progresses), points, strict=True))
 
     def _angle(self, t: Tensor) -> Tensor:
         return torch.atan2(_evaluate(self.alpha, t), _evaluate(self.beta, t))
@@ -82,6 +94,10 @@ class Affine(Interpolation):
             old, old_miss = new.where(crossed, old), new_miss.where(crossed, old_miss / 2)
             new, new_miss = t, miss
         return new
+
+
+def _key(progress: Scalar) -> float:
+    return round(float(progress), 14)
 
 
 def _evaluate(function: Callable[[Tensor], Tensor | float], t: Tensor) -> Tensor:

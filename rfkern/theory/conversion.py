@@ -35,6 +35,9 @@ class Converted(Reading):
         there = path.at(matching_time(now, path))
         return self.inner.endpoints(oracle, (there.scale / now.scale) * x, there, guided)
 
+    def paths(self) -> list[Interpolation]:
+        return [self.interpolation, *self.inner.paths()]
+
     def unguided(self) -> Reading:
         return Converted(self.inner.unguided(), self.interpolation)
 

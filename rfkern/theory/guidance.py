@@ -59,6 +59,9 @@ class Guided(Reading):
         inside = (now.t >= self.low - 1e-7) & (now.t <= self.high + 1e-7)
         return self.inner.endpoints(oracle, x, now, guided | inside)
 
+    def paths(self) -> list[Interpolation]:
+        return self.inner.paths()
+
     def unguided(self) -> Reading:
         return self.inner
 

@@ -48,6 +48,9 @@ class Interpolation(ABC):
     def points(self, times: Sequence[float]) -> list[Point]:
         return [self.at(t) for t in times]
 
+    def expect(self, progresses: Sequence[float]) -> None:  # noqa: B027
+        """A hint that `time_of` is about to be asked for these values of α/(α + β)."""
+
 
 @dataclass(frozen=True)
 class Straight(Interpolation):

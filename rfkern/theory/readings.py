@@ -75,6 +75,10 @@ class Reading(ABC):
     @abstractmethod
     def _span(self) -> Span: ...
 
+    def paths(self) -> list[Interpolation]:
+        """This reading's interpolation, and those of the readings under it."""
+        return [self.interpolation]
+
     def unguided(self) -> "Reading":
         return self
 
