@@ -10,7 +10,7 @@ from torch import Tensor
 
 import rfkern as rf
 from rfkern.plan import record
-from rfkern.plan.planner import plan
+from rfkern.plan.planner import make_plan, plan
 from rfkern.plan.trace import Brief
 from rfkern.theory.readings import Direct
 
@@ -137,7 +137,7 @@ def _overheads(settings: Settings) -> dict[str, object]:
     importing = float(subprocess.check_output([sys.executable, "-c", script]))
     grid = rf.grids.uniform(50)
     briefs = {method: Brief(flow.reading, method, grid) for method in (rf.Multistep(), rf.RK4())}
-    plans = {repr(method): partial(plan.__wrapped__, brief) for method, brief in briefs.items()}
+    plans = {repr(method): partial(make_plan, brief) for method, brief in briefs.items()}
     planning = interleaved(plans, torch.device("cpu"), settings.seconds)
     return {
         **{f"planning 50 steps of {name}, ms": time / 1000 for name, time in planning.items()},

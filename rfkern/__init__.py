@@ -5,7 +5,7 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which has the compiled extension.
 __path__ = extend_path(__path__, __name__)
 
-from . import grids, ops
+from . import diffusers, grids, ops
 from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
 from .features.sampling import invert, sample, trajectory
@@ -39,6 +39,7 @@ from .theory.methods import (
 )
 from .theory.mixture import GaussianMixture
 from .theory.prediction import Prediction
+from .version import __version__
 
 __all__ = [
     "RK4",
@@ -69,6 +70,8 @@ __all__ = [
     "Tabulated",
     "Trajectory",
     "VariancePreserving",
+    "__version__",
+    "diffusers",
     "grids",
     "invert",
     "noise",

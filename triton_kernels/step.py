@@ -177,7 +177,7 @@ def step_kernel(
             time, number = tl.full((), noise_time, state), tl.full((), draw, state)
         else:
             time, number = tl.load(record + NOISE_TIME), tl.load(record + DRAW)
-        if PER_ROW and (row_table is not None or not ALIGNED):
+        if PER_ROW and not ALIGNED:
             noise = normal_elements(key, offset + at, time, number, state)
         else:
             noise = normal_quads(key, (offset + at) >> 2, time, number, state)

@@ -53,7 +53,8 @@ struct Record {
   T reads[kMaxReads];
 };
 
-// Where a row finds its stage and its data. Positions count rows, and `offset` counts elements.
+// Where a row finds its stage and its data. Positions count rows, and `offset` counts elements:
+// a multiple of 4 if the width is one.
 struct Row {
   int64_t first, slot, source, source_null, dest, dest_null, offset;
 };

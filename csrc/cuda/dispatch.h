@@ -8,9 +8,8 @@ namespace rfkern::cuda {
 inline bool is_per_row(const Launch& launch) {
   if (launch.row_table) return true;
   const Uses needs = launch.needs;
-  return launch.rows > 1 &&
-         (launch.record_per_row || (needs.noise() && launch.seed_per_row) ||
-          (needs.guided() && launch.scale_per_row) || (needs.target() && !launch.target_per_row));
+  return launch.rows > 1 && (launch.record_per_row || (needs.noise() && launch.seed_per_row) ||
+                             (needs.guided() && launch.scale_per_row));
 }
 
 inline bool is_aligned(const Launch& launch) {
@@ -23,18 +22,24 @@ inline bool is_aligned(const Launch& launch) {
   return !branches || launch.rows * launch.width % 4 == 0;
 }
 
-template <class T, int Reads, bool Noise, class Grid>
-void dispatch_layout(const Launch& launch, Grid& grid) {
+template <class T, int Reads, bool Noise, bool PerRow, class Grid>
+void dispatch_operands(const Launch& launch, Grid& grid) {
   const bool aligned = is_aligned(launch);
-  if (is_per_row(launch)) {
-    return grid.template run<Variant<T, Reads, Noise, true, true>>(launch, aligned);
+  if (!aligned || launch.rows * launch.width % 4 != 0) {
+    return grid.template run<Variant<T, Reads, true, true, PerRow, false>>(launch, aligned);
   }
-  if constexpr (Reads == 1) {
+  if constexpr (Reads == 1 && sizeof(T) == 4) {
     if (!launch.needs.target() && !launch.needs.guided() && !launch.needs.doubled()) {
-      return grid.template run<Variant<T, Reads, Noise, false, false>>(launch, aligned);
+      return grid.template run<Variant<T, Reads, Noise, false, PerRow, true>>(launch, aligned);
     }
   }
-  grid.template run<Variant<T, Reads, Noise, true, false>>(launch, aligned);
+  grid.template run<Variant<T, Reads, Noise, true, PerRow, true>>(launch, aligned);
+}
+
+template <class T, int Reads, bool Noise, class Grid>
+void dispatch_layout(const Launch& launch, Grid& grid) {
+  is_per_row(launch) ? dispatch_operands<T, Reads, Noise, true>(launch, grid)
+                     : dispatch_operands<T, Reads, Noise, false>(launch, grid);
 }
 
 template <class T, bool Noise, class Grid>

@@ -45,6 +45,37 @@ RF_INLINE uint32_t narrow(float low, float high, Dtype type) {
 #endif
 }
 
+// A 32-bit division is several times quicker than a 64-bit one.
+RF_INLINE int64_t quotient(uint64_t a, uint64_t b) {
+  return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
+}
+
+// Brings an address into the first-level cache.
+RF_INLINE void touch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+#endif
+}
+
+// One element as it is loaded: a half stays in the low 16 bits.
+template <class T>
+RF_INLINE T load_one(const void* base, int64_t index, Dtype type) {
+  if (!is_half<T>(type)) return static_cast<const T*>(base)[index];
+  return bit_cast<float>(uint32_t{static_cast<const uint16_t*>(base)[index]});
+}
+
+// Four elements of a row that rows share, going on from its start at its end.
+template <class T>
+RF_INLINE Quad<T> load_wrapping(const void* base, int64_t column, int64_t width, Dtype type) {
+  Quad<T> quad;
+  RF_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    quad.values[i] = load_one<T>(base, column, type);
+    column = column + 1 == width ? 0 : column + 1;
+  }
+  return quad;
+}
+
 // Whole quads at aligned addresses. A load leaves halves packed, so that nothing waits for it
 // before the next one is issued; `unpack` finishes it.
 template <class T>
@@ -63,6 +94,14 @@ struct WideAccess {
     if (!is_half<T>(type)) return load(static_cast<const T*>(base) + index);
     const Pairs pairs = *reinterpret_cast<const Pairs*>(static_cast<const uint16_t*>(base) + index);
     return {{bit_cast<float>(pairs.first), bit_cast<float>(pairs.second)}};
+  }
+
+  RF_INLINE Quad<T> load_around(const void* base, int64_t column, int64_t width, Dtype type) const {
+    if (width % 4 == 0) return load(base, column, type);
+    const Quad<T> quad = load_wrapping<T>(base, column, width, type);
+    if (!is_half<T>(type)) return quad;
+    const auto bits = [&](int i) { return bit_cast<uint32_t>(float(quad.values[i])); };
+    return {{bit_cast<float>(bits(0) | bits(1) << 16), bit_cast<float>(bits(2) | bits(3) << 16)}};
   }
 
   RF_INLINE Quad<T> unpack(const Quad<T>& quad, Dtype type) const {
@@ -106,13 +145,13 @@ struct NarrowAccess {
     Quad<T> quad{};
     RF_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (i >= count) continue;
-      quad.values[i] =
-          is_half<T>(type)
-              ? bit_cast<float>(uint32_t{static_cast<const uint16_t*>(base)[index + i]})
-              : static_cast<const T*>(base)[index + i];
+      if (i < count) quad.values[i] = load_one<T>(base, index + i, type);
     }
     return quad;
+  }
+
+  RF_INLINE Quad<T> load_around(const void* base, int64_t column, int64_t width, Dtype type) const {
+    return load_wrapping<T>(base, column, width, type);
   }
 
   RF_INLINE Quad<T> unpack(Quad<T> quad, Dtype type) const {
@@ -151,18 +190,12 @@ RF_INLINE Quad<T> normal_quad(const Head<T>& head, uint64_t seed, uint64_t quad)
   return noise;
 }
 
+// `count` elements that may straddle two quads of the noise.
 template <class T>
-RF_INLINE Quad<T> noise_at(WideAccess<T>, const Head<T>& head, uint64_t seed, uint64_t element) {
-  return normal_quad(head, seed, element / 4);
-}
-
-// The elements may straddle two quads of the noise.
-template <class T>
-RF_INLINE Quad<T> noise_at(NarrowAccess<T> access, const Head<T>& head, uint64_t seed,
-                           uint64_t element) {
+RF_INLINE Quad<T> normal_elements(const Head<T>& head, uint64_t seed, uint64_t element, int count) {
   const int skipped = element % 4;
   Quad<T> low = normal_quad(head, seed, element / 4), high = low;
-  if (skipped + access.count > 4) high = normal_quad(head, seed, element / 4 + 1);
+  if (skipped + count > 4) high = normal_quad(head, seed, element / 4 + 1);
   // Shifts by constants keep the values in registers, where an index would not.
   const T(&a)[4] = low.values, (&b)[4] = high.values;
   if (skipped & 2) low = {{a[2], a[3], b[0], b[1]}}, high.values[0] = b[2];

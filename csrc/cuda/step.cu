@@ -8,7 +8,8 @@ namespace rfkern::cuda {
 namespace {
 
 template <class Variant>
-__global__ void __launch_bounds__(kThreads) step_kernel(const Launch launch, bool aligned) {
+__global__ void __launch_bounds__(kThreads, Variant::kFewestBlocks)
+    step_kernel(const Launch launch, bool aligned) {
   Variant::run(launch, aligned, blockIdx.x, threadIdx.x);
 }
 
@@ -43,7 +44,7 @@ const char* step(const Launch& launch, intptr_t stream) {
 const char* probe(int device) {
   return on_device(device, [] {
     cudaFuncAttributes attributes;
-    cudaFuncGetAttributes(&attributes, step_kernel<Variant<float, 1, false, false, false>>);
+    cudaFuncGetAttributes(&attributes, step_kernel<Variant<float, 1, false, false, false, true>>);
   });
 }
 

@@ -1,39 +1,36 @@
-// What one GPU thread does. It is plain C++, so that a test can run it over an emulated grid.
+// What one GPU thread does: one quad. It is plain C++, so that a test can run it over an emulated
+// grid. On an H100, two or four quads a thread gain at most 2% of bandwidth, and cost 0.2 to 1.5
+// us.
 #pragma once
 
 #include "quad.h"
 
 namespace rfkern::cuda {
 
-#ifndef RF_THREADS
-#define RF_THREADS 128
-#endif
-#ifndef RF_QUADS
-#define RF_QUADS 2
-#endif
-constexpr int kThreads = RF_THREADS;
+constexpr int kThreads = 128;
 
-// `Reads` bounds the planes that a stage reads. Without `PerRow` the batch is one long row, and
-// only `Extras` has registers for a target and for the null branch of guidance.
-template <class T, int Reads, bool Noise, bool Extras, bool PerRow>
+// `Reads` bounds the planes that a stage reads. Only `Extras` has registers for a target and for
+// the null branch of guidance. Without `PerRow` the batch is one long row. With `Whole`, every quad
+// is complete and aligned.
+template <class T, int Reads, bool Noise, bool Extras, bool PerRow, bool Whole>
 struct Variant {
   static constexpr int kWrites = Reads == 1 ? 1 : kMaxWrites;
-  static constexpr int kQuads = Reads == 1 && sizeof(T) == 4 && !PerRow ? RF_QUADS : 1;
-  static constexpr int kStride = 4 * kThreads;
+  // Left to choose (0), the compiler would spill a double to fit one more block.
+  static constexpr int kFewestBlocks = sizeof(T) == 8 ? 1 : 0;
 
   static int64_t blocks(const Launch& launch) {
     const int64_t quads =
         PerRow ? launch.rows * ((launch.width + 3) / 4) : (launch.rows * launch.width + 3) / 4;
-    return (quads + kQuads * kThreads - 1) / (kQuads * kThreads);
+    return (quads + kThreads - 1) / kThreads;
   }
 
   // With `aligned`, every row of every operand begins on a quad's boundary.
   static RF_INLINE void run(const Launch& launch, bool aligned, int64_t block, int thread) {
-    const int64_t quad = block * (kQuads * kThreads) + thread;
+    const int64_t quad = block * kThreads + thread;
     if constexpr (PerRow) {
-      run_row(launch, aligned, quad);
+      run_row(launch, quad);
     } else {
-      run_batch(launch, aligned, 4 * quad);
+      run_batch(launch, Whole || aligned, 4 * quad, thread);
     }
   }
 
@@ -42,72 +39,64 @@ struct Variant {
     Quad<T> planes[Reads], source, null, target, noise;
   };
 
-  static RF_INLINE void run_batch(const Launch& launch, bool aligned, int64_t at) {
-    const int64_t total = launch.rows * launch.width;
-    const Row row{0, 0, 0, launch.rows, 0, launch.rows, 0};
+  static RF_INLINE void run_batch(const Launch& launch, bool aligned, int64_t at, int thread) {
+    const int64_t rows = launch.rows, total = rows * launch.width;
+    const Row row{0, 0, 0, rows, 0, rows, 0};
+    // One instruction a warp fetches the whole record. Word by word, each is a trip to the L2
+    // cache.
+    if (launch.table) {
+      touch(&record_of<T>(launch, row)->head.uses +
+            least<int>(thread % 32 * 2, launch.record_words - 1));
+    }
+    if (at >= total) return;
     const Head<T> head = head_of<T>(launch, row);
-    const int64_t whole = aligned ? total & ~int64_t{3} : 0;
-    if (at < whole) apply<kQuads>(WideAccess<T>{}, launch, row, head, at, whole);
-    if (whole < total) {
-      for (int64_t j = at; j < least(total, at + kQuads * kStride); j += kStride) {
-        const NarrowAccess<T> access{int(least<int64_t>(4, total - j))};
-        if (j >= whole) apply<1>(access, launch, row, head, j, total);
-      }
+    if (Whole || (aligned && at + 4 <= total)) {
+      apply(WideAccess<T>{}, launch, row, head, at);
+    } else if constexpr (!Whole) {
+      apply(NarrowAccess<T>{int(least<int64_t>(4, total - at))}, launch, row, head, at);
     }
 
     const Uses uses{int(head.uses)};
-    if (!uses.time() || at >= launch.rows) return;
+    if (!uses.time() || at >= rows) return;
     const Quad<T> time{{head.next_time, head.next_time, head.next_time, head.next_time}};
-    for (int64_t j = at; j < least(launch.rows, at + kQuads * kStride); j += kStride) {
-      T* times = static_cast<T*>(launch.times) + j;
-      const NarrowAccess<T> access{int(least<int64_t>(4, launch.rows - j))};
-      aligned&& access.count == 4 ? WideAccess<T>{}.store(times, time) : access.store(times, time);
-      if (Extras && uses.doubled()) access.store(times + launch.rows, time);
-    }
+    T* times = static_cast<T*>(launch.times) + at;
+    const NarrowAccess<T> access{int(least<int64_t>(4, rows - at))};
+    aligned&& access.count == 4 ? WideAccess<T>{}.store(times, time) : access.store(times, time);
+    if (Extras && uses.doubled()) access.store(times + rows, time);
   }
 
-  static RF_INLINE void run_row(const Launch& launch, bool aligned, uint64_t quad) {
-    const uint64_t per_row = (launch.width + 3) / 4;
-    const int64_t index =
-        (quad | per_row) >> 32 ? quad / per_row : uint32_t(quad) / uint32_t(per_row);
+  static RF_INLINE void run_row(const Launch& launch, int64_t quad) {
+    const int64_t per_row = (launch.width + 3) / 4, index = quotient(quad, per_row);
     if (index >= launch.rows) return;
     const int64_t at = 4 * (quad - index * per_row);
     const Row row = row_of(launch, index);
     const Head<T> head = head_of<T>(launch, row);
-    if (aligned && row.offset % 4 == 0) {
-      apply<1>(WideAccess<T>{}, launch, row, head, at, launch.width);
-    } else {
-      const NarrowAccess<T> access{int(least<int64_t>(4, launch.width - at))};
-      apply<1>(access, launch, row, head, at, launch.width);
-    }
-
     const Uses uses{int(head.uses)};
-    if (!uses.time() || at != 0) return;
-    static_cast<T*>(launch.times)[row.dest] = head.next_time;
-    if (uses.doubled()) static_cast<T*>(launch.times)[row.dest_null] = head.next_time;
+    if (uses.time() && at == 0) {
+      static_cast<T*>(launch.times)[row.dest] = head.next_time;
+      if (Extras && uses.doubled()) static_cast<T*>(launch.times)[row.dest_null] = head.next_time;
+    }
+    if constexpr (Whole) {
+      apply(WideAccess<T>{}, launch, row, head, at);
+    } else {
+      apply(NarrowAccess<T>{int(least<int64_t>(4, launch.width - at))}, launch, row, head, at);
+    }
   }
 
-  // Quads at `at`, at + kStride, ... below `end`. All loads are in flight while noise is made.
-  template <int Quads, class Access>
+  // All loads are in flight while the noise is made.
+  template <class Access>
   static RF_INLINE void apply(Access access, const Launch& launch, const Row& row,
-                              const Head<T>& head, int64_t at, int64_t end) {
+                              const Head<T>& head, int64_t at) {
     const Uses uses{int(head.uses)};
-    Operands operands[Quads] = {};
-    RF_UNROLL
-    for (int q = 0; q < Quads; ++q) {
-      if (at + q * kStride < end) load(access, launch, row, uses, at + q * kStride, operands[q]);
-    }
+    const uint64_t seed = Noise ? seed_of(launch, row.slot) : 0;
+    Operands in{};
+    load(access, launch, row, uses, at, in);
     if (Noise && uses.noise()) {
-      const uint64_t seed = seed_of(launch, row.slot);
-      RF_UNROLL
-      for (int q = 0; q < Quads; ++q) {
-        operands[q].noise = noise_at(access, head, seed, row.offset + at + q * kStride);
-      }
+      const uint64_t element = row.offset + at;
+      in.noise = PerRow && !Whole ? normal_elements(head, seed, element, access.count)
+                                  : normal_quad(head, seed, element / 4);
     }
-    RF_UNROLL
-    for (int q = 0; q < Quads; ++q) {
-      if (at + q * kStride < end) store(access, launch, row, head, at + q * kStride, operands[q]);
-    }
+    store(access, launch, row, head, at, in);
   }
 
   static RF_INLINE T* plane(const Launch& launch, const Row& row, T index) {
@@ -126,8 +115,12 @@ struct Variant {
       in.null = access.load(launch.source, row.source_null * width + at, launch.source_type);
     }
     if (Extras && uses.target()) {
-      const int64_t start = launch.target_per_row ? row.slot * width : 0;
-      in.target = access.load(launch.target, start + at, launch.target_type);
+      if (launch.target_per_row) {
+        in.target = access.load(launch.target, row.slot * width + at, launch.target_type);
+      } else {
+        const int64_t column = PerRow ? at : at - quotient(at, width) * width;
+        in.target = access.load_around(launch.target, column, width, launch.target_type);
+      }
     }
     RF_UNROLL
     for (int read = 0; read < Reads; ++read) {

@@ -20,7 +20,11 @@ def ring_of_gaussians() -> GaussianMixture:
 
 def load_model(model: str | None, dtype: torch.dtype | None, device: torch.device | None) -> Flow:
     """The built-in mixture, a diffusers folder or hub name, or `package.module:function`."""
-    if model is not None and re.fullmatch(r"[\w.]+:[\w.]+", model) and not os.path.exists(model):
+    if (
+        model is not None
+        and re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", model)
+        and not os.path.exists(model)
+    ):
         if dtype is not None or device is not None:
             raise ValueError(
                 f"--dtype and --device do not apply to {model}, which places its own Flow."
@@ -38,9 +42,10 @@ def load_model(model: str | None, dtype: torch.dtype | None, device: torch.devic
 
 
 def _call(name: str) -> Flow:
-    sys.path.append(os.getcwd())  # `python -m rfkern` would find a module here too.
+    folder, module = os.path.split(os.path.expanduser(name))
+    sys.path.append(os.path.abspath(folder))  # `python -m rfkern` would look in "." too.
     try:
-        function = pkgutil.resolve_name(re.sub(r"\.py:", ":", name))
+        function = pkgutil.resolve_name(re.sub(r"\.py:", ":", module))
     except AttributeError as error:
         raise ValueError(f"MODEL {name}: {error}.") from error
     flow = function() if callable(function) else function

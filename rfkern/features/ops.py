@@ -9,13 +9,15 @@ from torch import Tensor
 
 from ..kernels import library
 from ..runtime.request import parse_shape
-from ..runtime.seeds import Seed, parse_seed, upload
+from ..runtime.seeds import Seed, parse_seed
+from ..theory.devices import moved
 from ..theory.interpolations import Interpolation, Straight
 from ..theory.methods import MethodFlow, NaturalEuler, NaturalSDE
 from ..theory.methods.stochastic import Rate
-from ..theory.networks import check_dtype, check_state, row_values, state_dtype
+from ..theory.networks import check_dtype, check_state
 from ..theory.readings import Direct, Oracle
-from ..theory.scalars import Scalar, checked_number
+from ..theory.scalars import Scalar, checked_time
+from .combining import Draw, as_number, combine, is_on_hand, is_watched, time_column
 
 _STRAIGHT = Straight()
 
@@ -32,8 +34,8 @@ def natural_euler_step(
 ) -> Tensor:
     """The state at `t_next`, from the state `x` at `t` and the network's `output` there.
 
-    Each time is a number, or a tensor of one value or of one for each row. The result is a new
-    tensor of x's dtype, computed in at least float32: so keep x in float32 for a half network.
+    Each time is a number, or a tensor of one value or of one for each row. The result is a new,
+    contiguous tensor of x's dtype, computed in at least float32.
     """
     return _step(x, output, t, t_next, interpolation, prediction, None, 0, backend)
 
@@ -70,7 +72,7 @@ def noise(
     if dtype is not None:
         check_dtype("dtype", dtype)
     size, like = parse_shape("shape", shape), torch.empty(0, dtype=dtype, device=device)
-    operator: Any = torch.ops.rfkern.noise if torch.compiler.is_compiling() else library.noise
+    operator: Any = torch.ops.rfkern.noise if is_watched() else library.noise
     return operator(size, *_seeds(seed, size[0], like), like.dtype, like.device, backend)
 
 
@@ -87,27 +89,17 @@ def _step(
 ) -> Tensor:
     check_state("x", x)
     check_state("output", output)
-    compiling = torch.compiler.is_compiling()
-    # The dispatcher costs 10 µs, so plain tensors go round it.
-    raw = (
-        not (compiling or x.requires_grad or output.requires_grad)
-        and type(x) is type(output) is Tensor
-    )
-    operators: Any = library if raw else torch.ops.rfkern
     key, keys = (0, None) if rate is None else _seeds(seed, len(x), x)
-    # A trace keeps times as tensors, so that a new one is no reason to compile again.
-    if not compiling and _is_on_hand(t) and _is_on_hand(t_next):
-        t, t_next = _number(t), _number(t_next)
+    if is_on_hand(t) and is_on_hand(t_next):
+        t, t_next = as_number(t), as_number(t_next)
         weights = _weights_at(interpolation, prediction, rate, t, t_next)
-        return operators.step(x, output, *weights, float(t), key, keys, backend)
-
-    now, then = _column("t", t, x), _column("t_next", t_next, x)
-    basis = torch.eye(3, dtype=now.dtype, device=x.device)[:, :, None]
-    a, b, c = _apply(Direct(interpolation, prediction), rate, now, then, *basis)
-    if rate is not None and keys is None:
-        keys = torch.full((1,), key, dtype=torch.int64, device=x.device)
-    records = library.records_of(a, b, c, now, noisy=rate is not None)
-    return operators.step_rows(x, output, records, keys, backend)
+    else:
+        t, t_next = time_column("t", t, x), time_column("t_next", t_next, x)
+        basis = torch.eye(3, dtype=t.dtype, device=x.device)[:, :, None]
+        weights = _apply(Direct(interpolation, prediction), rate, t, t_next, *basis)
+    a, b, c = weights
+    draw = None if rate is None else Draw(c, t, key, keys)
+    return combine(x, output, a, b, draw, backend)
 
 
 def _apply(
@@ -124,26 +116,10 @@ def _weights_at(
     interpolation: Interpolation, prediction: str, rate: Rate | None, t: float, t_next: float
 ) -> tuple[float, ...]:
     reading = Direct(interpolation, prediction)
-    t = checked_number("t", t, 0.0, 1.0)
-    t_next = checked_number("t_next", t_next, 0.0 if rate is None else t, 1.0)
+    t = checked_time("t", t)
+    t_next = checked_time("t_next", t_next, 0.0 if rate is None else t)
     basis = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
     return tuple(_apply(reading, rate, t, t_next, *unit) for unit in basis)
-
-
-def _is_on_hand(t: Scalar) -> bool:
-    """Whether a time is one number that the host can read without waiting."""
-    return not isinstance(t, Tensor) or (t.is_cpu and t.numel() == 1 and not t.requires_grad)
-
-
-def _number(t: Scalar) -> float:
-    return t.item() if isinstance(t, Tensor) else t
-
-
-def _column(name: str, t: Scalar, x: Tensor) -> Tensor:
-    if not isinstance(t, Tensor):
-        one = torch.ones((), dtype=state_dtype(x.dtype), device=x.device)
-        t = one * (t if torch.compiler.is_compiling() else checked_number(name, t, 0.0, 1.0))
-    return row_values(name, t, x).flatten()
 
 
 def _seeds(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:
@@ -159,10 +135,6 @@ def _seeds(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:
     key = parse_seed(seed, rows)
     if not isinstance(key, Tensor):
         return key, None
-    if key.device == like.device or torch.compiler.is_compiling():
-        return 0, key.to(like.device)
-    if capturing:
+    if capturing and key.device != like.device:
         raise ValueError("Under a CUDA graph, seed must be an integer or a tensor on the device.")
-    keys = torch.empty_like(key, device=like.device)
-    upload(key, keys)
-    return 0, keys
+    return 0, moved(key, like.device)

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from ..kernels.backends import check_name
 from ..plan.trace import Action
+from ..runtime.failure import NonFiniteError
 from ..runtime.pending import Pending
 from ..runtime.pool import Pool
 from ..runtime.request import Request, Start, make_request, parse_shape, parse_start
 from ..runtime.runner import Compile, Runner
 from ..runtime.schedule import Route, schedule_for
 from ..runtime.seeds import Seed
+from ..runtime.untraced import untraced
 from ..theory.cond import Cond
 from ..theory.flow import Flow
 from ..theory.guidance import PerRow
@@ -49,6 +52,7 @@ class Sampler:
         max_graphs: How many shapes keep their graphs. One more drops them all.
     """
 
+    @untraced
     def __init__(
         self,
         flow: Flow,
@@ -72,13 +76,13 @@ class Sampler:
         self._flow = flow
         self._steps, self._method, self._backend = parse_steps(steps), method, backend
         self._compile, self._max_graphs = compile, max_graphs
-        self._runner = Runner(self._flow.net, compile, max_graphs, Pool(most=8))
         self._times = schedule_for(self._flow, Route(method, self._steps, True, False, False)).times
 
     @property
     def times(self) -> tuple[float, ...]:
         return self._times
 
+    @untraced
     def __call__(
         self,
         start: Start,
@@ -102,6 +106,7 @@ class Sampler:
             request.hosts[Action.OBSERVE] = _calling(callback, request.schedule.times)
         return self._sample(request, progress, grad)
 
+    @untraced
     def submit(
         self,
         start: Start,
@@ -114,6 +119,7 @@ class Sampler:
         """Queue the work and return without waiting for the device. `.result()` has the samples."""
         return self._runner.submit(self._request(start, seed, cond, steps, guidance))
 
+    @untraced
     def trajectory(
         self,
         start: Start,
@@ -133,8 +139,11 @@ class Sampler:
         request.hosts[Action.OBSERVE] = lambda _, state: state
         samples = self._sample(request._replace(states=states), progress, grad)
         with torch.set_grad_enabled(grad):
-            return Trajectory(torch.tensor(times, dtype=torch.float64), states.to(samples.dtype))
+            return Trajectory(
+                torch.tensor(times, dtype=torch.float64, device="cpu"), states.to(samples.dtype)
+            )
 
+    @untraced
     def invert(
         self,
         x: Tensor,
@@ -150,11 +159,14 @@ class Sampler:
         request = self._request(x, None, cond, steps, guidance, grad=grad, inverted=True)
         return self._sample(request, progress, grad)
 
-    def warmup(self, shapes: Iterable[Sequence[int]], **examples: Any) -> None:
+    def warmup(
+        self, shapes: Iterable[Sequence[int]], *, callback: Callback | None = None, **examples: Any
+    ) -> None:
         """Compile and capture for each shape, so that no request waits for it.
 
-        `examples` are `cond`, `seed`, `guidance` and `steps` of the kinds that requests will pass.
+        `examples` are arguments of a call, such as `cond`, of the kinds that requests will pass.
         Each may be a function of the shape, such as `seed=lambda shape: range(shape[0])`.
+        A `callback` prepares for callbacks and for `trajectory`.
         """
         sizes = {parse_shape("each of shapes", shape) for shape in shapes}
         if self._compile and len(sizes) > self._max_graphs:
@@ -163,13 +175,21 @@ class Sampler:
         for size in sorted(sizes, key=torch.Size.numel, reverse=True):
             given = {name: v(size) if callable(v) else v for name, v in examples.items()}
             given.setdefault("seed", 0)
-            self.submit(size, **given)
+            with contextlib.suppress(NonFiniteError):  # The examples need not be meaningful.
+                self(size, callback=callback, **given)
 
     def reset(self) -> None:
         """Drop the compiled network, graphs and buffers, after a change that cannot be seen."""
-        old = self._runner
-        self._runner = Runner(self._flow.net, self._compile, self._max_graphs, Pool(most=8))
-        old.close()
+        if (runner := vars(self).pop("_runner", None)) is not None:
+            runner.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy makes its own buffers and graphs."""
+        return {name: value for name, value in vars(self).items() if name != "_runner"}
+
+    @cached_property
+    def _runner(self) -> Runner:
+        return Runner(self._flow.net, self._compile, self._max_graphs, Pool(most=8))
 
     def _request(
         self,
@@ -188,8 +208,8 @@ class Sampler:
         grid = self._steps if steps is None else parse_steps(steps)
         route = Route(self._method, grid, state is None, observed, inverted)
         backend = "torch" if grad else self._backend
-        with torch.set_grad_enabled(grad) if grad else contextlib.nullcontext():
-            return make_request(self._flow, route, state, shape, backend, seed, cond, guidance)
+        make = torch.enable_grad()(make_request) if grad else make_request
+        return make(self._flow, route, state, shape, backend, seed, cond, guidance)
 
     def _sample(self, request: Request, progress: bool, grad: bool) -> Tensor:
         if not progress:

@@ -5,6 +5,7 @@ from torch import Tensor
 from ..runtime.pool import Pool
 from ..runtime.request import Start
 from ..runtime.seeds import Seed
+from ..runtime.untraced import untraced
 from ..theory.cond import Cond
 from ..theory.flow import Flow
 from ..theory.methods import Method
@@ -15,6 +16,7 @@ from .sampler import NATURAL_EULER, Callback, Sampler, Trajectory
 _POOL = Pool(most=4, most_bytes=64 * 2**20)
 
 
+@untraced
 def sample(
     flow: Flow,
     start: Start,
@@ -53,6 +55,7 @@ def sample(
     return sampler(start, seed=seed, cond=cond, progress=progress, callback=callback, grad=grad)
 
 
+@untraced
 def trajectory(
     flow: Flow,
     start: Start,
@@ -70,6 +73,7 @@ def trajectory(
     return sampler.trajectory(start, seed=seed, cond=cond, progress=progress, grad=grad)
 
 
+@untraced
 def invert(
     flow: Flow,
     x: Tensor,

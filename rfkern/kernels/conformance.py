@@ -132,7 +132,7 @@ def _draw(case: Case) -> tuple[Operands, int, Tensor, Tensor]:
         scales=normal(slots if own else 1, used=case.flags & record.GUIDED).clamp(-1, 1),
         target=normal(targets, width, dtype=case.source, used=case.flags & record.TARGET),
         failure=torch.full((slots,), contract.NO_FAILURE),
-        row_table=_row_table(rows, slots, generator) if scattered else None,
+        row_table=_row_table(rows, width, slots, generator) if scattered else None,
         record_per_row=case.rows_differ == "records",
     )
     needs = record.uses(case.flags, case.reads, case.writes)
@@ -160,11 +160,12 @@ def _record(case: Case, generator: torch.Generator, vary: bool) -> Tensor:
     return words
 
 
-def _row_table(rows: int, slots: int, generator: torch.Generator) -> Tensor:
+def _row_table(rows: int, width: int, slots: int, generator: torch.Generator) -> Tensor:
     def shuffled(count: int) -> Tensor:
         return torch.randperm(count, generator=generator)
 
     # Some offsets make the counter carry into its second word.
     offsets = (2**34 - 40) * (shuffled(rows) % 2) + torch.randint(9, (rows,), generator=generator)
+    offsets *= 4 if width % 4 == 0 else 1
     branches = *shuffled(2 * rows).view(2, rows), *shuffled(2 * rows).view(2, rows)
     return torch.stack([shuffled(rows), shuffled(slots)[:rows], *branches, offsets], dim=1)

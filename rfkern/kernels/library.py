@@ -88,12 +88,16 @@ def _uses(noisy: bool) -> int:
     return record.SOURCE | record.TARGET | (record.NOISE if noisy else 0)
 
 
-def _plain(x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+def check_alike(x: Tensor, output: Tensor) -> None:
     if x.shape != output.shape or x.device != output.device:
         raise ValueError(
             f"x is {tuple(x.shape)} on {x.device}, but output is {tuple(output.shape)} on "
             f"{output.device}. The two must be alike."
         )
+
+
+def _plain(x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    check_alike(x, output)
     if output.dtype != x.dtype and not fits(output.dtype, state_dtype(x.dtype)):
         output = output.to(state_dtype(x.dtype))
     if x.is_neg() or output.is_neg():
@@ -115,8 +119,6 @@ def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype = inputs[1].dtype
     if not isinstance(inputs[2], Tensor):
         ctx.weights = inputs[2:4]
-    elif inputs[2].requires_grad:
-        raise ValueError("rfkern.ops has no gradient in t. Detach the times.")
     else:
         ctx.weights = None
         ctx.save_for_backward(inputs[2])

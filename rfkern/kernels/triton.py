@@ -15,7 +15,8 @@ from .native import current_stream
 
 _INTERPRETED = not isinstance(step_kernel, triton.JITFunction)
 WARPS = 4
-_QUADS_A_THREAD = 2
+# One quad a thread is the quickest on an H100. The interpreter pays for each program instead.
+_QUADS = 8192 if _INTERPRETED else 32 * WARPS
 
 
 class Variant(NamedTuple):
@@ -28,13 +29,9 @@ class Variant(NamedTuple):
     interpreted: bool
 
     @classmethod
-    def choose(
-        cls, needs: int, rows: int, width: int, per_row: bool, state: torch.dtype
-    ) -> "Variant":
-        light = record.reads_of(needs) <= 1 and state == torch.float32 and not per_row
-        quads = 32 * WARPS * (_QUADS_A_THREAD if light else 1)
+    def choose(cls, needs: int, rows: int, width: int, per_row: bool) -> "Variant":
         aligned = (width if per_row else rows * width) % 4 == 0
-        return cls(needs, per_row, aligned, 8192 if _INTERPRETED else quads, _INTERPRETED)
+        return cls(needs, per_row, aligned, _QUADS, _INTERPRETED)
 
     def programs(self, rows: int, width: int) -> int:
         quads = rows * -(-width // 4) if self.per_row else -(-rows * width // 4)
@@ -96,9 +93,7 @@ class TritonBackend(Backend):
         def step(stage: int, needs: int, source: Tensor | None, dest: Tensor) -> None:
             key = needs, _kind(source), _kind(dest)
             if key not in launchers:
-                variant = Variant.choose(
-                    needs, rows, width, is_per_row(operands, needs), table.dtype
-                )
+                variant = Variant.choose(needs, rows, width, is_per_row(operands, needs))
                 if operands.plane_stride % 4:
                     variant = variant._replace(aligned=False)
                 launchers[key] = _Launcher(
@@ -122,7 +117,7 @@ class TritonBackend(Backend):
         key = needs, rows, width, per_row, *map(_kind, (source, target, dest, seeds))
         launcher = self._immediates.get(key)
         if launcher is None:
-            variant = Variant.choose(needs, rows, width, per_row, dest.dtype)
+            variant = Variant.choose(needs, rows, width, per_row)
             launcher = _Launcher(variant, variant.programs(rows, width), dest.get_device())
             if len(self._immediates) >= 256:
                 self._immediates.clear()

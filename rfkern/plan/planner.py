@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
+from ..theory.interpolations import Interpolation
+from ..theory.methods import Method
+from ..theory.readings import Reading
 from . import record
 from .forms import Form
 from .trace import Action, Brief, TracedStage, trace
@@ -43,8 +46,18 @@ class Plan:
     signature: bytes  # Equal for plans with the same launches after the first.
 
 
-@functools.lru_cache(maxsize=128)
 def plan(brief: Brief) -> Plan:
+    """Cached by value, unless it holds a user's function: that might keep a whole model alive."""
+    return (make_plan if any(map(_holds_function, brief[:2])) else _cached_plan)(brief)
+
+
+def _holds_function(value: object) -> bool:
+    if isinstance(value, Method | Reading | Interpolation):
+        return any(map(_holds_function, vars(value).values()))
+    return callable(value)
+
+
+def make_plan(brief: Brief) -> Plan:
     traced = trace(brief)
     table, planes = _tabulate(traced)
     broken = ~np.isfinite(table).all(axis=1)
@@ -73,6 +86,9 @@ def plan(brief: Brief) -> Plan:
         branches=tuple(action for action in _ACTION_FLAGS if action in actions),
         signature=np.array([planes, needs[-1]]).tobytes() + bytes(actions),
     )
+
+
+_cached_plan = functools.lru_cache(maxsize=128)(make_plan)
 
 
 def _liveness(stages: list[TracedStage]) -> tuple[list[list[Form]], dict[Form, int]]:

@@ -1,6 +1,8 @@
 """One layout's graphs, with the buffers that they read."""
 
+import numbers
 from collections.abc import Hashable, Sequence
+from enum import Enum
 from typing import Any
 
 import torch
@@ -10,17 +12,19 @@ from ..kernels.contract import NO_FAILURE
 from ..plan import record
 from ..plan.planner import Stage
 from ..theory.cond import Cond, map_leaves
+from ..theory.devices import upload
 from ..theory.networks import Network
 from .loop import Calls, advance, bind_calls, run
 from .recorder import Recorder
 from .rehearsal import Rehearsal
 from .request import Request
-from .seeds import upload
 from .weights import Watch
 from .workspace import Workspace
 
 # A longer trajectory would take longer to capture than its replays are likely to save.
 MOST_UNROLLED_CALLS = 64
+
+_IMMUTABLE = type(None), numbers.Number, str, bytes, Enum, torch.dtype, torch.device
 
 
 def flatten(request: Request) -> tuple[list[Tensor], Hashable]:
@@ -32,11 +36,12 @@ def flatten(request: Request) -> tuple[list[Tensor], Hashable]:
         if isinstance(leaf, Tensor):
             tensors.append(leaf)
             structure.append((path, leaf.dtype, leaf.shape))
-        elif isinstance(leaf, Hashable):
+        elif isinstance(leaf, _IMMUTABLE):
             structure.append((path, type(leaf), leaf))
         else:
             raise TypeError(
-                f"{path} is a {type(leaf).__name__}, which a graph cannot follow. Make it a tensor."
+                f"{path} is a {type(leaf).__name__}, whose contents a graph cannot follow. "
+                "Pass its tensors in a dict, a list or a dataclass."
             )
 
     for count in request.schedule.plan.branches:
@@ -85,6 +90,7 @@ class Captured:
         for call in bind_calls(space, plain, self._conds).values():
             call()  # What a network sets up in its first call is no obstacle.
             rehearsal.run(call)
+        watch.extend(rehearsal.modules, rehearsal.tensors.values())
         calls = bind_calls(space, net, self._conds)
         for call in calls.values():
             call()
@@ -100,7 +106,7 @@ class Captured:
             self._calls = {first.action: recorder.record(unrolled)}
         else:
             self._calls = {count: recorder.record(call) for count, call in calls.items()}
-        watch.extend(rehearsal.modules, rehearsal.tensors.values())
+        watch.settle()
 
     def run(self, request: Request, cond_tensors: list[Tensor]) -> Tensor:
         for tensor, buffer in zip(cond_tensors, self.cond_buffers, strict=True):
@@ -110,7 +116,11 @@ class Captured:
         if self.unrolled:
             held = plan.from_first_call_to_last
             stages = stages[: held.start + 1] + stages[held.stop :]
-        return run(self.space, request, self._calls, stages)
+        try:
+            return run(self.space, request, self._calls, stages)
+        except BaseException:
+            self.clear_failure()
+            raise
 
     def clear_failure(self) -> None:
         self.space.failure.fill_(NO_FAILURE)

@@ -36,6 +36,6 @@ def always_compiling() -> AbstractContextManager[object]:
 
 def _any_batch(leaf: Any, path: str = "") -> Any:
     if isinstance(leaf, Tensor):
-        leaf = leaf.detach().contiguous()  # The mark must not land on the caller's tensor.
+        leaf = leaf.detach()  # The mark must not land on the caller's tensor.
         torch._dynamo.maybe_mark_dynamic(leaf, 0)
     return leaf

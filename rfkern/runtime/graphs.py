@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 
@@ -10,10 +11,12 @@ from torch import Tensor
 
 from ..theory.networks import Network
 from .captured import Captured, flatten, unrolls
-from .pending import Pending
+from .eager import Finish, Outcome
 from .recorder import Recorder
 from .request import Request
 from .weights import Watch
+
+_RECAPTURES_BEFORE_WARNING = 3
 
 
 class Graphs:
@@ -30,50 +33,60 @@ class Graphs:
         self._plain, self._net, self._compiling = plain, net, compiling
         self._new_recorder, self._most = new_recorder, most
         self._lock, self._user = threading.Lock(), 0
+        self._recaptures = 0
         self._begin()
 
     def __len__(self) -> int:
         return len(self._kept)
 
-    def submit(self, request: Request) -> Pending:
-        if self._user == threading.get_ident():
+    def run(self, request: Request, finish: Finish[Outcome]) -> Outcome:
+        thread = threading.get_ident()
+        if self._user == thread:
             raise RuntimeError("A captured sampler cannot be called from its own callback.")
-        with self._lock, torch.no_grad():
-            self._user = threading.get_ident()
+        with self._lock, torch.set_grad_enabled(False):
+            self._user = thread
             try:
-                return self._submit(request)
+                captured, result = self._run(request)
+                return finish(result, captured.space, request)
             finally:
                 self._user = 0
 
     def close(self) -> None:
-        with self._lock:
-            self._retire()
+        if self._user != threading.get_ident():  # From a callback, the run ends first.
+            with self._lock:
+                self._retire()
 
-    def _submit(self, request: Request) -> Pending:
+    def _run(self, request: Request) -> tuple[Captured, Tensor]:
         tensors, structure = flatten(request)
-        kind = request.layout.device.type
+        kind = self._recorder.device_type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         key = request.layout, structure, autocast, unrolls(request)
         captured = self._kept.get(key)
         # The slower check runs while the device works, if the run can be repeated unnoticed.
         # Replaying an outdated graph is safe, because the watch holds the memory that it reads.
         check_later = captured is not None and captured.unrolled and not request.hosts
-        if self._watch.moved() or (not check_later and self._watch.rearranged()):
+        change = "a weight's memory" if self._watch.moved() else None
+        if captured is not None and check_later and not change:
+            self._recorder.follow()
+            result = captured.run(request, tensors)
+        change = change or self._watch.change()
+        self._count(change)
+        if change:
             self._retire()
-            captured = None
+        elif captured is not None and check_later:
+            return captured, result
         self._recorder.follow()
-        pending = self._run(captured or self._capture(key, request), request, tensors)
-        if check_later and self._watch.rearranged():
-            self._retire()
-            pending = self._run(self._capture(key, request), request, tensors)
-        return pending
+        captured = self._kept.get(key) or self._capture(key, request)
+        return captured, captured.run(request, tensors)
 
-    def _run(self, captured: Captured, request: Request, tensors: list[Tensor]) -> Pending:
-        try:
-            return Pending(captured.run(request, tensors), captured.space, request)
-        except BaseException:
-            captured.clear_failure()
-            raise
+    def _count(self, change: str | None) -> None:
+        self._recaptures = self._recaptures + 1 if change else 0
+        if self._recaptures == _RECAPTURES_BEFORE_WARNING:
+            warnings.warn(
+                f"The network is captured anew at every call, which is slow, because {change} "
+                "keeps changing. Update weights in place, and keep counters outside the module.",
+                stacklevel=6,
+            )
 
     def _capture(self, key: Hashable, request: Request) -> Captured:
         if len(self._kept) >= self._most:

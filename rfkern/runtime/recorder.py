@@ -19,6 +19,8 @@ _CAPTURE_LOCK = threading.RLock()
 class Recorder(Protocol):
     """Graphs that share their memory, and so are used in turn and dropped together."""
 
+    device_type: str
+
     def session(self) -> contextlib.AbstractContextManager[None]:
         """The conditions for warming up and recording."""
 
@@ -36,16 +38,21 @@ class Recorder(Protocol):
 
 
 class CudaRecorder:
+    device_type = "cuda"
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
         self._capture_stream = torch.cuda.Stream(device)
         self._last = torch.cuda.current_stream(device)
+        self._index, self._last_handle = device.index, self._last.cuda_stream
         self._buffers: list[Tensor] = []
 
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         with _CAPTURE_LOCK, torch.cuda.device(self._device):
+            if not self._buffers:
+                torch.cuda.empty_cache()  # Nothing else returns the pools of dropped graphs.
             self._capture_stream.wait_stream(self._last)
             caching = torch.is_autocast_cache_enabled()
             torch.set_autocast_cache_enabled(False)  # A graph must cast the weights itself.
@@ -87,12 +94,12 @@ class CudaRecorder:
         self._buffers += buffers
 
     def follow(self) -> None:
-        if current_stream(self._device.index) != self._last.cuda_stream:
+        if current_stream(self._index) != self._last_handle:
             stream = torch.cuda.current_stream(self._device)
             stream.wait_stream(self._last)
             for buffer in self._buffers:
                 buffer.record_stream(stream)
-            self._last = stream
+            self._last, self._last_handle = stream, stream.cuda_stream
 
     def drain(self) -> None:
         self._last.synchronize()

@@ -8,6 +8,7 @@ import contextlib
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -34,6 +35,8 @@ class CaptureError(RuntimeError):
 
 class Rehearsal(TorchDispatchMode):
     """Collects the modules that run, and the tensors that they read but do not make."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -66,7 +69,7 @@ class Rehearsal(TorchDispatchMode):
         result = operator(*args, **(kwargs or {}))
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         self._made |= {id(t) for t in outputs if id(t) not in self.tensors}
-        if problem := self._problem(operator, inputs, outputs):
+        if problem := self._problem(operator, inputs, outputs, "output_size" in (kwargs or {})):
             frames = reversed(traceback.extract_stack())
             frame = next(f for f in frames if not f.filename.startswith(_LIBRARIES))
             place = f"{frame.filename}:{frame.lineno}" + (f", `{frame.line}`" if frame.line else "")
@@ -74,14 +77,18 @@ class Rehearsal(TorchDispatchMode):
         return result
 
     def _problem(
-        self, operator: Any, inputs: list[Tensor], outputs: list[Tensor]
+        self, operator: Any, inputs: list[Tensor], outputs: list[Tensor], sized: bool
     ) -> tuple[str, str] | None:
+        if not hasattr(operator, "tags"):  # Such as flex_attention: the capture will tell.
+            return None
         if not any(tensor.device == self._device for tensor in inputs + outputs):
             if torch.Tag.nondeterministic_seeded in operator.tags and outputs:
                 return "it draws random numbers on the host", "Draw them on the device"
             return None
         if torch.Tag.data_dependent_output in operator.tags:
             return "it reads a tensor's value on the host", "Use torch.where in place of a branch"
+        if operator is aten.repeat_interleave.Tensor and sized:
+            return None
         masked = any(tensor.dtype in (torch.bool, torch.uint8) for tensor in inputs[1:])
         if torch.Tag.dynamic_output_shape in operator.tags and (
             masked or operator is not aten.index.Tensor
@@ -104,5 +111,8 @@ def _uncompiled() -> Iterator[None]:
     if "torch._dynamo" not in sys.modules:
         yield
         return
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
+        warnings.filterwarnings(
+            "ignore", "Using `torch.compile.module.` when there are global hooks"
+        )
         yield

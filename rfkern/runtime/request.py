@@ -106,12 +106,12 @@ def parse_shape(name: str, shape: Sequence[int], other: str = "") -> torch.Size:
     try:
         if not isinstance(shape, tuple | list):
             raise TypeError
-        size = torch.Size(map(operator.index, shape))
+        size = torch.Size([n if isinstance(n, int) else operator.index(n) for n in shape])
     except TypeError:
         raise TypeError(
             f"{name} must be {other}a shape with the batch first, such as (64, 3, 32, 32), "
             f"not {type(shape).__name__} {shape!r:.40}."
         ) from None
-    if not size or min(size) < 0:
+    if not size or any(n < 0 for n in size):
         raise ValueError(f"{name} needs a batch dimension and no negative size, not {tuple(size)}.")
     return size

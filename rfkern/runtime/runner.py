@@ -27,18 +27,24 @@ class Runner:
         self._compiling = always_compiling if compile is True else contextlib.nullcontext
         self.graphs: dict[torch.device, Graphs] = {}
         self._lock = threading.Lock()
+        self._first_thread, self._shared = threading.get_ident(), False
 
     def sample(self, request: Request, grad: bool) -> Tensor:
         if grad:
             return run_with_grad(self._plain, request, checked)
         graphs = self._graphs_for(request)
+        if graphs is None:
+            return self._eagerly(request, checked)
+        # To wait in turn is quicker, but would hold up any other thread.
+        self._shared |= threading.get_ident() != self._first_thread
         return (
-            self._eagerly(request, checked) if graphs is None else graphs.submit(request).result()
+            graphs.run(request, Pending).result() if self._shared else graphs.run(request, checked)
         )
 
     def submit(self, request: Request) -> Pending:
         graphs = self._graphs_for(request)
-        return self._eagerly(request, Pending) if graphs is None else graphs.submit(request)
+        self._shared |= threading.get_ident() != self._first_thread
+        return self._eagerly(request, Pending) if graphs is None else graphs.run(request, Pending)
 
     def close(self) -> None:
         for graphs in list(self.graphs.values()):
@@ -50,8 +56,12 @@ class Runner:
 
     def _graphs_for(self, request: Request) -> Graphs | None:
         layout = request.layout
-        new = recorder.RECORDERS.get(layout.device.type) if self._compile else None
-        if new is None or not (layout.shape.numel() and request.schedule.plan.calls):
+        if not (self._compile and layout.shape.numel() and request.schedule.plan.calls):
+            return None
+        if layout.backend.capturable and layout.device in self.graphs:
+            return self.graphs[layout.device]
+        new = recorder.RECORDERS.get(layout.device.type)
+        if new is None:
             return None
         if not layout.backend.capturable:
             raise ValueError(

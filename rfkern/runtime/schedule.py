@@ -1,7 +1,5 @@
 """A plan made ready for one flow: its grid, and its table with the network's own times."""
 
-import threading
-import weakref
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +15,7 @@ from ..theory.methods import Method
 from ..theory.source import SourceKind
 from ..theory.steps import grid_on
 
-_KEPT_FOR_A_FLOW = 64
+_KEPT_FOR_A_FLOW = 128
 
 
 class Route(NamedTuple):
@@ -37,21 +35,13 @@ class Schedule:
     table: Tensor  # In float64, on the host.
 
 
-# Kept apart from the cache of plans, because `flow.time` may hold on to a whole model.
-_schedules: weakref.WeakKeyDictionary[Flow, dict[Route, Schedule]] = weakref.WeakKeyDictionary()
-_lock = threading.Lock()
-
-
 def schedule_for(flow: Flow, route: Route) -> Schedule:
-    with _lock:
-        kept = _schedules.setdefault(flow, {})
-        schedule = kept.get(route)
+    kept = flow.cache
+    schedule = kept.get(route)
     if schedule is None:
-        schedule = _make(flow, route)
-        with _lock:
-            if len(kept) >= _KEPT_FOR_A_FLOW:
-                del kept[next(iter(kept))]
-            kept[route] = schedule
+        if len(kept) >= _KEPT_FOR_A_FLOW:
+            kept.clear()
+        schedule = kept[route] = _make(flow, route)
     return schedule
 
 

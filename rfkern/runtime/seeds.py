@@ -40,25 +40,18 @@ def parse_seed(seed: Seed, rows: int) -> int | Tensor:
     return keys
 
 
-def upload(values: Tensor, buffer: Tensor) -> None:
-    """Copy into `buffer` without waiting. Torch keeps pinned memory until the copy is done."""
-    if buffer.is_cuda and values.is_cpu:
-        pinned = torch.empty(values.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
-        buffer.copy_(pinned.copy_(values), non_blocking=True)
-    else:
-        buffer.copy_(values)
-
-
 def _key(seed: Any) -> int:
-    if isinstance(seed, bool) or not hasattr(seed, "__index__"):
+    if isinstance(seed, bool) or not (isinstance(seed, int) or hasattr(seed, "__index__")):
         raise _not_a_seed(seed)
-    key = operator.index(seed)
+    key = seed if isinstance(seed, int) else operator.index(seed)
     if not -(2**63) <= key < 2**64:
         raise ValueError(f"seed must fit in 64 bits, and {key} does not.")
     return key - 2**64 if key >= 2**63 else key
 
 
 def _keys(seeds: Sequence[int] | npt.NDArray[Any]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.tensor([_key(seed) for seed in seeds], dtype=torch.int64, device="cpu")
     if isinstance(seeds, range) and max(abs(seeds.start), abs(seeds.stop)) < 2**62:
         return torch.from_numpy(np.arange(len(seeds), dtype=np.int64) * seeds.step + seeds.start)
     array = seeds if isinstance(seeds, np.ndarray) else np.array(seeds, dtype=object)

@@ -8,10 +8,10 @@ from torch import Tensor
 from ..kernels.contract import NO_FAILURE, Operands, fits, rows_and_width
 from ..plan import record
 from ..plan.planner import Plan
+from ..theory.devices import upload
 from ..theory.networks import check_output, state_dtype
 from .request import Layout, Request
 from .schedule import Schedule
-from .seeds import upload
 
 
 class Workspace:
@@ -76,7 +76,7 @@ class Workspace:
         ):
             check_output(output, shape, who)
             dtype = output.dtype if output.dtype in self.dtypes else self.state_dtype
-            return torch.empty(shape, dtype=dtype, device=self.layout.device).copy_(output)
+            return upload(output, torch.empty(shape, dtype=dtype, device=self.layout.device))
         return output
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.distributions import Distribution
 from .cond import Cond, per_row
 from .conversion import Converted
 from .deformation import Deformation, Map
+from .devices import indexed
 from .guidance import Guidance, Guided, PerRow, parse_per_row
 from .interpolations import Interpolation, Straight
 from .networks import (
@@ -21,13 +23,12 @@ from .networks import (
     check_output,
     check_state,
     first_weight,
-    indexed,
     row_values,
     state_dtype,
 )
 from .prediction import Prediction, affine_prediction, deformed_prediction
 from .readings import Direct, Oracle, Reading, Span
-from .scalars import Scalar, checked_number
+from .scalars import Scalar, checked_number, checked_time
 from .source import Source
 
 
@@ -85,10 +86,18 @@ class Flow:
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"A Flow is immutable. Make a new one to change its {name}.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "cache"}
+
     def __repr__(self) -> str:
         name = getattr(self.net, "__name__", type(self.net).__name__)
         marks = ", guided" * bool(self.guidance) + ", deformed" * bool(self.deformation)
         return f"Flow({name}, {self.interpolation!r}, {self.prediction!r}{marks})"
+
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """For the runtime: what it works out from this flow lives as long as the flow does."""
+        return {}
 
     @property
     def interpolation(self) -> Interpolation:
@@ -110,9 +119,9 @@ class Flow:
         dtype, device = self.placement(x)
         x, cond = x.to(device, state_dtype(dtype)), per_row(cond, len(x), device)
         if isinstance(t, Tensor) or np.ndim(t):
-            t = row_values("t", torch.as_tensor(t, dtype=x.dtype), x)
+            t = row_values("t", torch.as_tensor(t, dtype=x.dtype, device=device), x)
         else:
-            t = checked_number("t", t, 0.0, 1.0)
+            t = checked_time("t", t)
         if (by := self.deformation) is None:
             return self._predict(x, t, cond, dtype)
         inner, inner_t = by.pull(x, t), by.clock(t) if isinstance(t, Tensor) else by.inner_time(t)

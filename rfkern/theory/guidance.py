@@ -1,7 +1,7 @@
 """Classifier-free guidance: output = null + scale·(conditional − null)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from .cond import Cond, per_row
+from .cond import Cond, children, per_row, rebuilt
 from .interpolations import Interpolation, Point
 from .networks import Network, check_output, state_dtype, wrapping
 from .readings import Oracle, Reading, Span
@@ -23,7 +23,11 @@ def parse_per_row(name: str, values: PerRow) -> Scalar:
     """A finite number, or a tensor of one for each row."""
     if not isinstance(values, Tensor | np.ndarray | list | tuple):
         return checked_number(name, values, -math.inf)
-    tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64)
+    tensor = (
+        values
+        if isinstance(values, Tensor)
+        else torch.tensor(values, dtype=torch.float64, device="cpu")
+    )
     if tensor.numel() != 1 and tensor.numel() != len(tensor):
         raise ValueError(f"{name} must be a number or one a row, not shape {tuple(tensor.shape)}.")
     if tensor.is_cpu and not tensor.isfinite().all():  # Reading a device's would wait for it.
@@ -114,13 +118,12 @@ def _stack(cond: Any, null: Any, path: str) -> Any:
     null = cond if null is _Same else null
     if isinstance(cond, Tensor) and isinstance(null, Tensor) and cond.shape == null.shape:
         return torch.cat([cond, null.to(cond.dtype)])
-    if isinstance(cond, Mapping) and isinstance(null, Mapping):
-        for key in null.keys() - cond.keys():
+    held, replacing = children(cond), children(null)
+    if held is not None and replacing is not None:
+        for key in replacing.keys() - held.keys():
             raise ValueError(f"null{path} has the key {key!r}, which cond{path} lacks.")
-        return {k: _stack(item, null.get(k, _Same), f"{path}[{k!r}]") for k, item in cond.items()}
-    if isinstance(cond, list | tuple) and isinstance(null, list | tuple) and len(cond) == len(null):
-        items = [_stack(a, null[i], f"{path}[{i}]") for i, a in enumerate(cond)]
-        return cond._make(items) if hasattr(cond, "_make") else type(cond)(items)
+        pairs = {key: (item, replacing.get(key, _Same)) for key, item in held.items()}
+        return rebuilt(cond, {k: _stack(*pair, f"{path}[{k!r}]") for k, pair in pairs.items()})
     if not (isinstance(cond, Tensor) or isinstance(null, Tensor)) and (
         null is cond or null == cond
     ):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .resident import Resident
+from .devices import Resident
 from .scalars import Scalar, clamp, divide, keep_number, library, root
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .devices import Resident
 from .flow import Flow
 from .interpolations import Interpolation, Point, Straight
 from .readings import Direct
-from .resident import Resident
 from .scalars import Scalar
 
 
@@ -61,19 +61,8 @@ class GaussianMixture:
         device: torch.device | str | None = None,
     ) -> Flow:
         """The exact flow from standard noise to this mixture."""
-        reading = Direct(interpolation, prediction)
-
-        def mixture(x: Tensor, t: Tensor) -> Tensor:
-            now = interpolation.at(t[:, None])
-            data, noise_over_beta = self._means_given(self._flatten(x).to(t.dtype), now)
-            if prediction == "score":  # Finite at t = 1, where noise/β is 0/0.
-                return -noise_over_beta.reshape(x.shape).to(x.dtype)
-            return (
-                reading.output(data, now.beta * noise_over_beta, now).reshape(x.shape).to(x.dtype)
-            )
-
-        mixture.sample_shape = tuple(self.means.shape[1:])  # type: ignore[attr-defined]
-        return Flow(mixture, interpolation, prediction, dtype=dtype, device=device)
+        net = _Field(self, Direct(interpolation, prediction))
+        return Flow(net, interpolation, prediction, dtype=dtype, device=device)
 
     def log_prob(self, x: Tensor) -> Tensor:
         """The log density of each row."""
@@ -122,3 +111,21 @@ class GaussianMixture:
         posterior = log_joint.softmax(dim=1)
         shift = ((posterior * variances)[:, :, None] * pulls).sum(dim=1)
         return posterior @ means + now.alpha * shift, (posterior[:, :, None] * pulls).sum(dim=1)
+
+
+class _Field:
+    """What a perfect network for a mixture returns."""
+
+    def __init__(self, mixture: GaussianMixture, reading: Direct) -> None:
+        self._mixture, self._reading = mixture, reading
+        self.sample_shape = tuple(mixture.means.shape[1:])
+        self.__name__ = "mixture"
+
+    def __call__(self, x: Tensor, t: Tensor) -> Tensor:
+        mixture, now = self._mixture, self._reading.interpolation.at(t[:, None])
+        data, noise_over_beta = mixture._means_given(mixture._flatten(x).to(t.dtype), now)
+        if self._reading.prediction == "score":  # Finite at t = 1, where noise/β is 0/0.
+            output = -noise_over_beta
+        else:
+            output = self._reading.output(data, now.beta * noise_over_beta, now)
+        return output.reshape(x.shape).to(x.dtype)

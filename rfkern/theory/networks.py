@@ -1,7 +1,6 @@
 """What can be asked of a user's network, and learnt from it."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -38,7 +37,7 @@ def check_output(output: object, shape: torch.Size, who: str = "The network") ->
     if output.shape != shape:
         raise ValueError(
             f"{who} returned shape {tuple(output.shape)} for an input of shape {tuple(shape)}. "
-            "The two must be equal."
+            + ("Return None to leave it alone." if who == "callback" else "The two must be equal.")
         )
     if not output.is_floating_point():
         raise TypeError(f"{who} must return floating-point values, not {output.dtype}.")
@@ -73,20 +72,20 @@ def innermost(net: object) -> object:
 
 
 def first_weight(net: object) -> Tensor | None:
+    """A floating-point parameter of the network, or else a buffer, if it has any in sight."""
     module = innermost(net)
     if not isinstance(module, torch.nn.Module):
         return None
-    weights = itertools.chain(module.parameters(), module.buffers())
-    return next((weight for weight in weights if weight.dtype in DTYPES), None)
+    weight = _first_in(module, "_parameters")
+    return _first_in(module, "_buffers") if weight is None else weight
 
 
-def indexed(device: torch.device) -> torch.device:
-    """`device` as a tensor on it would report it."""
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
-    return device if device.type == "cuda" else _as_reported(device)
-
-
-@functools.cache
-def _as_reported(device: torch.device) -> torch.device:
-    return torch.empty(0, device=device).device
+def _first_in(module: torch.nn.Module, registry: str) -> Tensor | None:
+    # This runs at every call, and `module.parameters()` takes five times as long to start.
+    for weight in getattr(module, registry).values():
+        if weight is not None and weight.dtype in DTYPES:
+            return weight
+    for child in module._modules.values():
+        if child is not None and (weight := _first_in(child, registry)) is not None:
+            return weight
+    return None

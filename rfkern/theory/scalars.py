@@ -65,8 +65,17 @@ def checked_number(name: str, value: object, low: float = 0.0, high: float = mat
         raise ValueError(f"{name} must be finite, not {number}.")
     if not low <= number <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-        raise ValueError(f"{name} must be {bounds}, not {number:g}.")
+        raise ValueError(f"{name} must be {bounds}, not {number!r}.")
     return number
+
+
+def snapped(t: float) -> float:
+    """A time that has passed an end only by rounding, as a sum of steps may, is that end."""
+    return 0.0 if -1e-6 < t < 0 else 1.0 if 1 < t < 1 + 1e-6 else t
+
+
+def checked_time(name: str, t: object, earliest: float = 0.0) -> float:
+    return checked_number(name, snapped(checked_number(name, t, -math.inf)), earliest, 1.0)
 
 
 def keep_number(owner: object, name: str, low: float = 0.0, high: float = math.inf) -> None:

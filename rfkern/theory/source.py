@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 
+from .devices import Resident
 from .networks import Network, check_output, wrapping
-from .resident import Resident
 
 
 class SourceKind(NamedTuple):

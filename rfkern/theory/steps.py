@@ -10,6 +10,7 @@ import numpy.typing as npt
 from torch import Tensor
 
 from .readings import PRINTED, Span
+from .scalars import snapped
 
 Steps: TypeAlias = int | Sequence[float] | npt.NDArray[Any] | Tensor
 
@@ -38,9 +39,10 @@ def parse_steps(steps: Steps) -> int | tuple[float, ...]:
         ) from None
     if not 2 <= len(times) <= MOST_STEPS + 1:
         raise ValueError(f"steps needs from 2 to {MOST_STEPS + 1:,} times, not {len(times)}.")
+    times = snapped(times[0]), *times[1:-1], snapped(times[-1])
     for t in times:
         if not 0 <= t <= 1:
-            raise ValueError(f"steps holds t={t:g}, but times run from 0 (noise) to 1 (data).")
+            raise ValueError(f"steps holds t={t!r}, but times run from 0 (noise) to 1 (data).")
     for t, following in itertools.pairwise(times):
         if following <= t:
             raise ValueError(

@@ -41,6 +41,8 @@ class Tape(TorchDispatchMode):
 
 
 class StandIn:
+    device_type = "cpu"
+
     def __init__(self, device):
         self.tapes = []
 

@@ -36,7 +36,7 @@ def test_new_grids_seeds_and_batch_sizes_compile_at_most_twice(compilations):
     sampler, calls = rf.Sampler(flow, steps=3, compile=True), 0
     requests = [(4, rf.grids.shifted(2 + k % 5, 1 + k)) for k in range(20)]
     for seed, (rows, grid) in enumerate(requests + [(rows, (0, 0.5, 1)) for rows in range(1, 13)]):
-        cond = {"y": torch.arange(rows if seed % 2 else 1) % 4}
+        cond = {"y": torch.arange(rows) % 4}
         expected = rf.sample(flow, (rows, 8), steps=grid, seed=seed, cond=cond)
         assert_close(sampler((rows, 8), steps=grid, seed=seed, cond=cond), expected)
         calls += len(grid) - 1

@@ -1,5 +1,7 @@
 """Captured samplers beside eager ones: on a GPU if there is one, and always on the stand-in."""
 
+import dataclasses
+import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import rfkern as rf
-from tests.support import each_method
+from rfkern.runtime.rehearsal import Rehearsal
+from tests.support import SmallNet, each_method
 
 SHAPE = (3, 8)
 
@@ -140,6 +143,93 @@ def test_changed_weights_give_the_new_result(graphs, net, change, hidden, steps)
     assert graphs.recorded == (1 if change == "in place" else 2)
 
 
+class Holder:
+    def __init__(self, model):
+        self.model = model
+
+    def __call__(self, x, t):
+        return self.model.forward(x, t)
+
+
+WAYS_IN = {
+    "object": lambda holder: holder,
+    "closure": lambda holder: lambda x, t: holder.model.forward(x, t),
+    "partial": lambda holder: functools.partial(Holder.__call__, holder),
+    "method": lambda holder: holder.__call__,
+}
+
+
+@pytest.mark.parametrize("way", WAYS_IN)
+def test_a_module_behind_plain_objects_is_followed(graphs, net, way):
+    holder = Holder(net)
+    captured, eager = graphs.pair(rf.Flow(WAYS_IN[way](holder), device=graphs.device))
+    for change in (
+        lambda: setattr(holder, "requests", 1),
+        lambda: CHANGES["submodule swapped"](net),
+        lambda: setattr(holder, "model", SmallNet().to(graphs.device)),
+    ):
+        captured(SHAPE)
+        change()
+        assert_close(captured(SHAPE, seed=0), eager(SHAPE, seed=0))
+    assert graphs.recorded == 3
+
+
+class Adapter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scaling, self.calls = {"default": 1.0}, 0
+
+    def forward(self, x, t):
+        self.calls += 1000
+        return self.scaling["default"] * x
+
+
+def test_a_dict_in_a_module_is_followed_and_its_own_counter_is_not(graphs):
+    net = Adapter()
+    captured, eager = graphs.pair(rf.Flow(net, device=graphs.device))
+    for scale in (1.0, 1.0, 0.5, 0.5):
+        net.scaling["default"] = scale
+        assert_close(captured(SHAPE, seed=0), eager(SHAPE, seed=0))
+    assert graphs.recorded == 2
+
+
+def test_recapturing_at_every_call_is_reported(graphs, net):
+    captured, _ = graphs.pair(rf.Flow(net))
+    for net.gain in (1.0, 2.0, 3.0):
+        captured(SHAPE)
+    net.gain = 4.0
+    with pytest.warns(UserWarning, match="'gain' keeps changing"):
+        captured(SHAPE)
+
+
+def test_an_object_in_cond_is_followed_or_refused(graphs):
+    flow = rf.Flow(lambda x, t, cache: 0 * x + cache.keys, device=graphs.device)
+    captured, _ = graphs.pair(flow, method=rf.Euler())
+    for value in (1.0, 2.0):
+        cache = dataclasses.make_dataclass("Cache", ["keys"])(torch.full((1, 8), value))
+        assert (captured(torch.zeros(SHAPE), cond={"cache": cache}) == value).all()
+    assert graphs.recorded == 1
+    with pytest.raises(TypeError, match="Holder, whose contents a graph cannot follow"):
+        captured(SHAPE, cond={"cache": Holder(None)})
+
+
+def test_the_rehearsal_lets_through_what_can_be_captured():
+    from torch.nn.attention.flex_attention import flex_attention
+
+    x, repeats = torch.randn(1, 1, 16, 16), torch.tensor([2])
+    flex_attention(x, x, x)
+    rehearsal = Rehearsal(x.device)
+    rehearsal.run(lambda: flex_attention(x, x, x).repeat_interleave(repeats, 0, output_size=2))
+    assert id(x) in rehearsal.tensors
+
+
+def test_reset_from_a_callback(graphs, net):
+    captured, eager = graphs.pair(rf.Flow(net))
+    assert_close(
+        captured(SHAPE, seed=0, callback=lambda *_: captured.reset()), eager(SHAPE, seed=0)
+    )
+
+
 def test_reset_covers_what_cannot_be_seen(graphs):
     settings = {"speed": 1.0}
     flow = rf.Flow(lambda x, t: 0 * x + settings["speed"], device=graphs.device)
@@ -189,6 +279,9 @@ def test_warmup_captures_all_that_traffic_needs(graphs, net):
         arguments = {"seed": [5] * rows, "cond": labels(*range(rows))}
         assert_close(captured((rows, 8), **arguments), eager((rows, 8), **arguments))
     assert graphs.recorded == 3
+    captured.warmup([SHAPE], callback=lambda *_: None)
+    captured.trajectory(SHAPE)
+    assert graphs.recorded == 4
     with pytest.raises(ValueError, match="max_graphs=40"):
         captured.warmup((rows, 8) for rows in range(1, 41))
 
@@ -209,9 +302,10 @@ def test_many_calls_in_flight_keep_their_own_inputs_and_failures(graphs):
         k = torch.tensor([[1.0], [math.nan if seed == 4 else seed], [1.0]])
         return {"seed": [seed] * 3, "cond": {"k": k}, "steps": rf.grids.shifted(4, 1 + seed)}
 
-    captured(SHAPE, **arguments(0))
+    for handle in [captured.submit(SHAPE, **arguments(0)) for _ in range(10)]:
+        handle.result()
     if graphs.device == "cuda":
-        torch.cuda._sleep(200_000_000)  # So that the host runs far ahead.
+        torch.cuda._sleep(2_000_000_000)  # So that the host runs far ahead.
     pending = [captured.submit(SHAPE, **arguments(seed)) for seed in range(10)]
     assert graphs.device == "cpu" or not pending[0].done()
     with pytest.raises(rf.NonFiniteError, match="row 1 stopped being finite in step 0"):

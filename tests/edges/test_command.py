@@ -42,7 +42,7 @@ def test_with_no_model_it_draws_the_mixture(tmp_path):
 
 @pytest.mark.parametrize("shape", ["3,4,4", "3x4x4", "(3, 4, 4)"])
 def test_a_function_of_the_users(shape):
-    assert main(["sample", "my_models:red", "--shape", shape, "-n", "4", "-o", "out.png"]) == 0
+    assert main(["sample", "./my_models.py:red", "--shape", shape, "-n", "4", "-o", "out.png"]) == 0
     assert {colour for _, colour in Image.open("out.png").getcolors()} == {(255, 0, 0), (255,) * 3}
 
 

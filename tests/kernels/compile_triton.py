@@ -4,7 +4,6 @@ import itertools
 import sys
 from pathlib import Path
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -30,9 +29,7 @@ def compile_variant(architecture, needs, per_row, dtype, absent):
     pointers = dict.fromkeys(["table", "planes", "times", "scales"], state)
     pointers |= dict.fromkeys(["source", "dest", "target"], dtype)
     pointers |= dict.fromkeys(["row_table", "seeds", "failure"], "i64")
-    variant = Variant.choose(
-        needs, 8, 64, per_row, torch.float64 if dtype == "fp64" else torch.float32
-    )
+    variant = Variant.choose(needs, 8, 64, per_row)
     constants = dict(zip(step_kernel.arg_names[-len(variant) :], variant, strict=True))
     constants |= dict.fromkeys(absent)
     signature, attributes = {}, {}

@@ -31,6 +31,8 @@ def assert_lean(cubin):
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", cubin))) == {"0"}
     for name, sass in kernels_in(cubin).items():
         assert not re.search(r"\b(LDL|STL)\b", sass), name
+        if "ELb1ELb0EEE" in name:  # The CUDA variants for rows that are not whole quads.
+            continue
         assert "LDG.E.128" in sass, name
         assert "STG.E.128" in sass, name
 
@@ -42,9 +44,11 @@ def test_cuda_kernels_do_not_spill_and_access_128_bits(architecture, tmp_path):
     options = ["-std=c++17", "-O3", "-cubin", f"-arch=sm_{architecture}"]
     subprocess.run(["nvcc", *options, ROOT / "csrc/cuda/step.cu", "-o", cubin], check=True)
     assert_lean(cubin)
-    # In the plain Euler variant, each of a thread's quads has two wide loads and two wide stores.
-    (euler,) = (sass for name, sass in kernels_in(cubin).items() if "IfLi1ELb0ELb0ELb0E" in name)
-    assert min(euler.count("LDG.E.128"), euler.count("STG.E.128")) >= 4
+    # In the plain Euler variant, both loads and both stores of a quad are wide.
+    (euler,) = (
+        sass for name, sass in kernels_in(cubin).items() if "IfLi1ELb0ELb0ELb0ELb1E" in name
+    )
+    assert min(euler.count("LDG.E.128"), euler.count("STG.E.128")) >= 2
 
 
 @pytest.fixture(scope="module")
@@ -66,5 +70,5 @@ def test_triton_kernels_do_not_spill_and_access_128_bits(architecture, triton_cu
 def test_triton_runs_philox_once_a_quad_and_in_registers(architecture, triton_cubins):
     (sass,) = kernels_in(triton_cubins / f"noise-{architecture}.cubin").values()
     multiplies = re.findall(r"IMAD\.(?:HI|WIDE)\.U32 .*-0x(?:2daee0ad|326172a9)", sass)
-    assert 2 * 16 <= len(multiplies) <= 2 * 20  # Two quads a thread; some products are shared.
+    assert 16 <= len(multiplies) <= 20  # Products of constants are folded.
     assert not re.search(r"\b(LDS|STS)\b", sass)

@@ -1,8 +1,11 @@
 """`sample`, `trajectory` and `Sampler`: what they return, and what they leave alone."""
 
+import copy
 import gc
+import pickle
 import threading
 import weakref
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -230,7 +233,9 @@ def test_caches_do_not_keep_a_model_alive():
             return 1000 * t
 
     model = Model()
-    rf.sample(rf.Flow(model, time=model.timestep), (2, 2), steps=3)
+    rf.sample(
+        rf.Flow(model, time=model.timestep), (2, 2), steps=3, method=rf.NaturalSDE(model.timestep)
+    )
     reference = weakref.ref(model)
     gc.disable()
     try:
@@ -238,3 +243,29 @@ def test_caches_do_not_keep_a_model_alive():
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_containers_in_cond_keep_their_type_and_if_unchanged_their_identity():
+    def net(x, t, cache, shared):
+        cache["type"] = type(shared)
+        return x
+
+    cache = {}
+    rf.sample(
+        rf.Flow(net), (2, 2), steps=1, cond={"cache": cache, "shared": OrderedDict(a=torch.ones(1))}
+    )
+    assert cache == {"type": OrderedDict}
+
+
+def test_a_sampler_can_be_copied_and_pickled(mixture):
+    sampler = rf.Sampler(mixture.flow(), steps=3, method=SDE)
+    expected = sampler((4, 2), seed=0)
+    for same in (copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))):
+        assert torch.equal(same((4, 2), seed=0), expected)
+
+
+def test_sampling_inside_the_callers_compiled_code():
+    flow = rf.Flow(decay)
+    sampler = rf.Sampler(flow, steps=2)
+    both = torch.compile(lambda x: sampler(x + 1) + rf.sample(flow, x, steps=2), backend="eager")
+    assert (both(torch.ones(2, 2)) == 0.75).all()

@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import rfkern as rf
@@ -169,3 +171,46 @@ def test_bad_arguments(changes, error, message):
     x = torch.ones(4, 1)
     with pytest.raises(error, match=message):
         ops.sde_step(**{"x": x, "output": x, "t": 0.25, "t_next": 0.5, "seed": 0} | changes)
+
+
+def test_new_seeds_and_batch_sizes_trace_too():
+    def step(x, seed):
+        x = x + ops.noise(x.shape, seed=seed)
+        return ops.sde_step(x, -x, 0.125, 0.25, seed=seed)
+
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for rows in range(2, 14):
+        assert_close(compiled(torch.ones(rows, 3), rows), step(torch.ones(rows, 3), rows))
+    assert_close(compiled(torch.ones(2, 3), [1, 2]), step(torch.ones(2, 3), [1, 2]))
+
+
+def halve(x, t=0.5):
+    return ops.sde_step(x, -x, 0.0, t, rate=0.5, seed=0)
+
+
+def test_other_tracers_see_the_step():
+    x = torch.randn(2, 3)
+    assert_close(make_fx(lambda x: halve(x))(torch.ones(2, 3))(x), halve(x))
+    with FakeTensorMode():
+        assert halve(rf.noise((64, 64), seed=0)).shape == (64, 64)
+        with pytest.raises(TypeError, match="real memory"):
+            rf.sample(rf.Flow(print), (64, 64), steps=2)
+
+
+def test_forward_mode_vmap_and_a_gradient_in_time():
+    x = torch.randn(2, 3, dtype=torch.float64)
+    value, tangent = torch.func.jvp(halve, (x,), (x,))
+    assert_close((value, tangent), (halve(x), halve(x) - halve(0 * x)))
+    assert_close(torch.func.vmap(halve)(torch.stack([x, -x]))[1], halve(-x))
+    t = torch.tensor([0.5, 0.25], dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(halve, (x, t))
+
+
+def test_times_as_a_list_or_summed_past_1_by_rounding():
+    x, t = torch.zeros(2, 1), 0.0
+    for _ in range(20):
+        x, t = ops.natural_euler_step(x, x * 0 + 1, t, t + 0.05), t + 0.05
+    assert t > 1
+    assert_close(ops.natural_euler_step(x, x, [0.25, 0.5], 1), torch.tensor([[1.75], [1.5]]))
+    assert rf.Sampler(rf.Flow(print), steps=[0, 0.5, t]).times == (0, 0.5, 1)
