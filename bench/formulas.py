@@ -8,7 +8,7 @@ from torch import Tensor
 from .peers import Loop, Net
 
 
-def eager(kind: str, net: Net, steps: int) -> Loop:
+def eager(kind: str, net: Net, steps: int, aim: Tensor) -> Loop:
     """Plain operators on the state's own dtype. Time does not depend on the numbers used."""
     t = torch.zeros(())
     history: list[Tensor] = []
@@ -23,35 +23,40 @@ def eager(kind: str, net: Net, steps: int) -> Loop:
         "natural": lambda x, v: 0.99 * x + 0.03 * v,
         "stochastic": lambda x, v: 0.95 * x + 0.03 * v + 0.2 * torch.randn_like(x),
         "multistep": with_history,
+        "tilted": lambda x, v: 0.95 * x + 0.03 * v + 0.02 * aim,
     }[kind]
 
     def loop(x: Tensor) -> Tensor:
         for _ in range(steps):
-            x = step(x, net(x, t))
+            x = step(x, net(0.9 * x + 0.1 * aim if kind == "tilted" else x, t))
         return x
 
     return loop
 
 
-def _fused(state: Tensor, v: Tensor, weights: Tensor, noisy: bool) -> tuple[Tensor, Tensor]:
+def _fused(
+    state: Tensor, v: Tensor, aim: Tensor, weights: Tensor, kind: str
+) -> tuple[Tensor, Tensor]:
     state = weights[0] * state + weights[1] * v.float()
-    if noisy:
+    if kind == "stochastic":
         state = state + weights[2] * torch.randn_like(state)
+    if kind == "tilted":
+        state = state + weights[3] * aim
+        return state, (weights[0] * state + weights[2] * aim).to(v.dtype)
     return state, state.to(v.dtype)
 
 
-def compiled(kind: str, net: Net, steps: int, device: torch.device) -> Loop:
+def compiled(kind: str, net: Net, steps: int, aim: Tensor) -> Loop:
     """Our formula under torch.compile: a float32 state, and the network's input cast from it."""
     torch.compiler.reset()
     # Inductor's own CPU noise is scalar, and ten times slower than ATen's.
-    step = torch.compile(_fused, dynamic=False, options={"fallback_random": device.type == "cpu"})
-    table = list(torch.tensor([[0.95, 0.03, 0.2]] * steps, device=device))
-    table = [weights.clone() for weights in table]
+    step = torch.compile(_fused, dynamic=False, options={"fallback_random": aim.is_cpu})
+    table = [torch.tensor([0.95, 0.03, 0.2, 0.02], device=aim.device) for _ in range(steps)]
 
     def loop(x: Tensor) -> Tensor:
         state = x.float()
         for weights in table:
-            state, x = step(state, net(x, weights), weights, kind == "stochastic")
+            state, x = step(state, net(x, weights), aim, weights, kind)
         return x
 
     return loop

@@ -4,9 +4,9 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-out=${1:?usage: bench/gpu.sh OUT [build check tests sanitizer step sample]}
+out=${1:?usage: bench/gpu.sh OUT [build check tests step sample]}
 shift
-parts=${*:-build check tests sanitizer step sample}
+parts=${*:-build check tests step sample}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1
 
@@ -25,12 +25,17 @@ part_check() { "$python" -m rfkern check; }
 
 part_tests() {
   local workers=()
-  "$python" -c "import xdist" 2>/dev/null && workers=(-n 8 --dist loadgroup)
-  OMP_NUM_THREADS=2 "$python" -m pytest -q --tb=short -m gpu "${workers[@]}"
+  "$python" -c "import xdist" 2>/dev/null && workers=(-n 12 --dist loadgroup)
+  sanitize >"$out/sanitizer.txt" 2>&1 &
+  local sanitizer=$! status=0
+  OMP_NUM_THREADS=2 "$python" -m pytest -q --tb=short -m gpu "${workers[@]}" || status=1
+  wait $sanitizer || status=1
+  cat "$out/sanitizer.txt"
+  return $status
 }
 
-part_sanitizer() {
-  has_gpu || { echo "skipped: no GPU"; return; }
+sanitize() {
+  has_gpu || { echo "No GPU, so no compute-sanitizer."; return; }
   # Without the caching allocator, each tensor's bounds are an allocation's bounds.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=step_kernel \
     "$python" -m pytest -q -m gpu tests/kernels/test_conformance.py -k "launch and not torch"

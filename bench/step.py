@@ -27,14 +27,20 @@ KINDS: dict[str, tuple[str, rf.Interpolation, rf.Method]] = {
     "natural": ("Natural Euler on a spherical path", rf.Spherical(), rf.NaturalEuler()),
     "stochastic": ("A stochastic step", rf.Straight(), rf.NaturalSDE(2.0)),
     "multistep": ("A multistep step", rf.Straight(), rf.Multistep()),
+    "tilted": ("A tilted Euler step", rf.Straight(), rf.NaturalEuler()),
 }
 
 
-def _ours(kind: str, net: Net, device: torch.device, small: bool) -> dict[str, Loop]:
+def _ours(kind: str, net: Net, aim: Tensor, small: bool) -> dict[str, Loop]:
     _, interpolation, method = KINDS[kind]
-    sampler = partial(rf.Sampler, rf.Flow(net, interpolation), steps=STEPS, method=method)
+    flow = rf.Flow(net, interpolation)
+    sampler = partial(
+        rf.Sampler, flow.tilt(aim, 0.5) if kind == "tilted" else flow, steps=STEPS, method=method
+    )
     samplers = {"rfkern": sampler()}
-    if device.type == "cuda":
+    if kind == "tilted":
+        samplers["rfkern untilted"] = rf.Sampler(flow, steps=STEPS)
+    if aim.is_cuda:
         samplers["rfkern triton"] = sampler(backend="triton")
         if small:
             samplers["rfkern graph"] = sampler(compile="graph")
@@ -50,6 +56,8 @@ def _peers(kind: str, net: Net, x: Tensor) -> dict[str, Loop | None]:
             "rectified-flow": theirs("euler_sampler.EulerSampler", path="straight"),
             "flow_matching": peers.flow_matching(net, STEPS, x.device),
         }
+    if kind == "tilted":
+        return {}
     if kind == "multistep":
         return {"diffusers UniPC": peers.diffusers_unipc(net, STEPS, x.device)}
     if kind == "natural":
@@ -86,13 +94,14 @@ def _measure(
     def net(x: Tensor, t: Tensor) -> Tensor:
         return output
 
+    aim = torch.randn_like(x[:1])
     small = shape not in PAST_GPU_CACHE
-    loops, eager = _ours(kind, net, x.device, small), formulas.eager(kind, net, STEPS)
+    loops, eager = _ours(kind, net, aim, small), formulas.eager(kind, net, STEPS, aim)
     for name, loop in _peers(kind, net, x).items():
         loops[name if loop else f"eager torch for {name}"] = loop or eager
     loops["eager torch"] = eager
-    if kind in ("euler", "stochastic"):
-        loops["torch.compile"] = formulas.compiled(kind, net, STEPS, x.device)
+    if kind in ("euler", "stochastic", "tilted"):
+        loops["torch.compile"] = formulas.compiled(kind, net, STEPS, aim)
         if x.is_cuda and small:
             loops["torch.compile graph"] = formulas.captured(loops["torch.compile"], x)
     runs = {name: partial(loop, x) for name, loop in loops.items()} | _limits(x, output)
@@ -123,6 +132,23 @@ def _row(
         rates = (moved / times[name] * times["copy"] / 8 for name in ("rfkern", "rfkern triton"))
         row["of copy bandwidth"] = ", ".join(f"{rate:.0%}" for rate in rates)
     return row
+
+
+def _captured_step(kind: str, shape: tuple[int, ...], settings: Settings) -> dict[str, object]:
+    """What one more step adds to a graph, apart from the fixed cost of a call."""
+    x, output = torch.randn(2, *shape, device=settings.device)
+    flow, runs = rf.Flow(lambda x, t: output), {}
+    for steps in (8, 64):
+        sampler = partial(rf.Sampler, flow, steps=steps, method=KINDS[kind][2], compile="graph")
+        loops: dict[str, Loop] = {
+            "rfkern": partial(sampler(), seed=0),
+            "rfkern triton": partial(sampler(backend="triton"), seed=0),
+            "torch.compile": formulas.captured(formulas.compiled(kind, flow.net, steps, x[:1]), x),
+        }
+        runs |= {f"{name} {steps}": partial(loop, x) for name, loop in loops.items()}
+    times = interleaved(runs, x.device, settings.seconds)
+    added = {name: (times[f"{name} 64"] - times[f"{name} 8"]) / 56 for name in loops}
+    return {"step": kind, "shape": shape_name(shape), **added}
 
 
 def _overheads(settings: Settings) -> dict[str, object]:
@@ -157,6 +183,11 @@ def run(settings: Settings) -> None:
                 results.append({"step": kind, "shape": shape, "dtype": str(dtype), "µs": times})
                 rows.append(_row(kind, shape, dtype, times))
         print_table(f"{title}: µs a step over {STEPS} steps (and as a multiple of ours)", rows)
+    if settings.device.type == "cuda" and settings.only in "captured":
+        small = itertools.product(("euler", "stochastic"), (SHAPES[0], SHAPES[1], SHAPES[3]))
+        rows = [_captured_step(kind, shape, settings) for kind, shape in small]
+        results += rows
+        print_table("Captured, in float32: µs for each further step, from 8 steps to 64", rows)
     if not settings.only:
         results.append(_overheads(settings))
         print_table("Fixed costs", results[-1:])

@@ -9,6 +9,7 @@ from . import diffusers, grids, ops
 from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
 from .features.sampling import invert, sample, trajectory
+from .features.steering import Steered, steer
 from .runtime.failure import NonFiniteError
 from .runtime.pending import Pending
 from .runtime.rehearsal import CaptureError
@@ -66,6 +67,7 @@ __all__ = [
     "Sampler",
     "Slerp",
     "Spherical",
+    "Steered",
     "Straight",
     "Tabulated",
     "Trajectory",
@@ -77,5 +79,6 @@ __all__ = [
     "noise",
     "ops",
     "sample",
+    "steer",
     "trajectory",
 ]

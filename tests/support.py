@@ -71,6 +71,24 @@ TARGETS = [
 FUSED_ON_GPU = [t.backend for t in _targets() if t.device == "cuda" and t.backend != "torch"]
 
 
+def _tilt_terms(mixture, aim, eta):
+    """Each component's w·E[exp(−η‖x − aim‖²/2)], and the factor that its variance shrinks by."""
+    shrink = 1 / (1 + eta * mixture.stds**2)
+    distances = (mixture.means - aim).square().sum(dim=1)
+    masses = shrink ** (mixture.means.shape[1] / 2) * torch.exp(-eta * shrink * distances / 2)
+    return mixture.weights * masses, shrink
+
+
+def tilted(mixture, aim, eta):
+    masses, shrink = _tilt_terms(mixture, aim, eta)
+    means = shrink[:, None] * mixture.means + (1 - shrink[:, None]) * aim
+    return rf.GaussianMixture(masses, means, mixture.stds * shrink.sqrt())
+
+
+def log_mean_reward(mixture, aim, eta):
+    return _tilt_terms(mixture, aim, eta)[0].sum().log()
+
+
 class SmallNet(torch.nn.Module):
     """Rows of 8 elements, and an optional label."""
 

@@ -23,7 +23,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument(
             "--traceback", action="store_true", help="show where an error came from"
         )
-    arguments = parser.parse_args(argv)
+    # argparse would take a list that starts with a negative number, as in `--eta -1,0`, for a flag.
+    words = "\0".join(sys.argv[1:] if argv is None else argv).replace("--eta\0", "--eta=")
+    arguments = parser.parse_args(words.split("\0") if words else [])
     try:
         return _COMMANDS[arguments.command][0].run(arguments)
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:

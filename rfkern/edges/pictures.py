@@ -33,7 +33,7 @@ def paths(states: Tensor) -> Image.Image:
     return image.reduce(2)
 
 
-def sheet(samples: Tensor) -> Image.Image:
+def sheet(samples: Tensor, columns: int | None = None) -> Image.Image:
     """A grid of images with values in [−1, 1]. Other samples become grey tiles, scaled to fit."""
     samples = samples.detach().float().cpu()
     if samples.ndim != 4 or samples.shape[1] not in (1, 3):
@@ -41,7 +41,7 @@ def sheet(samples: Tensor) -> Image.Image:
         samples = samples.reshape(len(samples), 1, -1, width) / samples.abs().max().clamp(min=1)
     tiles = (127.5 * (samples + 1)).round().clamp(0, 255).byte().expand(-1, 3, -1, -1)
     count, _, height, width = tiles.shape
-    columns = min(count, math.ceil(math.sqrt(count * height / width)))
+    columns = columns or min(count, math.ceil(math.sqrt(count * height / width)))
     size = columns * (width + 1) + 1, math.ceil(count / columns) * (height + 1) + 1
 
     image = Image.new("RGB", size, "white")

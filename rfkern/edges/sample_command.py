@@ -5,16 +5,24 @@ import os
 import re
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
+from PIL.Image import Image
+from torch import Tensor
 
 from ..features.sampler import Sampler
 from ..kernels.backends import NAMES, backend_for, instruction_set
 from ..theory import methods
 from ..theory.networks import DTYPES
-from . import pictures
+from . import images, pictures
 from .models import load_model
+
+# The samples, how to draw them, and lines to print.
+Drawn: TypeAlias = tuple[Tensor, Callable[[], Image], str]
 
 METHODS: dict[str, methods.Method] = {
     "natural-euler": methods.NaturalEuler(),
@@ -43,12 +51,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("-o", "--output", type=Path, default="samples.png", help="the PNG to write")
     parser.add_argument(
-        "-n", "--count", type=positive, help="samples; by default 16, or 2,000 points"
+        "-n",
+        "--count",
+        type=positive,
+        help="samples; by default 16, 2,000 points, or 8 for each eta",
     )
     parser.add_argument("--steps", type=positive, default=20, help="by default %(default)s")
     parser.add_argument("--method", choices=METHODS, default="natural-euler")
     parser.add_argument("--seed", type=int, default=0, help="by default %(default)s")
     parser.add_argument("--shape", type=shape, help="of one sample, such as 3,32,32")
+    parser.add_argument("--toward", type=Path, metavar="IMAGE", help="tilt the samples toward this")
+    parser.add_argument(
+        "--eta", type=etas, help="the tilt's strengths, a row for each; by default 0,0.01,0.1,1"
+    )
     parser.add_argument("--device", type=device, help="by default a GPU if there is one")
     parser.add_argument("--dtype", choices=_DTYPES)
     parser.add_argument("--backend", choices=NAMES)
@@ -64,6 +79,10 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(positive, re.split(r"[,x×\s]+", text.strip("()[], "))))
 
 
+def etas(text: str) -> list[float]:
+    return [float(part) for part in re.split(r"[,;\s]+", text.strip("()[], "))]
+
+
 def device(text: str) -> torch.device:
     try:
         return torch.empty(0, device=text).device
@@ -72,11 +91,10 @@ def device(text: str) -> torch.device:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    output = arguments.output.expanduser()
-    if output.suffix.lower() != ".png" or output.is_dir():
-        raise ValueError(f"--output must name a .png file, not {output}.")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ValueError(f"--output: {output.parent} is not a folder that can be written.")
+    output = _writable(arguments.output, arguments.toward)
+    if arguments.eta is not None and arguments.toward is None:
+        raise ValueError("--eta needs --toward IMAGE.")
+    reference = None if arguments.toward is None else images.open_image(arguments.toward)
 
     flow = load_model(arguments.model, _DTYPES.get(arguments.dtype), arguments.device)
     one = arguments.shape or getattr(flow.net, "sample_shape", None)
@@ -84,26 +102,65 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError(
             "The model does not say what shape a sample has. Pass --shape, such as 3,32,32."
         )
-    planar = tuple(one) == (2,)
-    size = (arguments.count or (2000 if planar else 16), *one)
     method = METHODS[arguments.method]
     sampler = Sampler(flow, steps=arguments.steps, method=method, backend=arguments.backend)
-    options = {"seed": arguments.seed, "progress": not planar and sys.stderr.isatty()}
 
     began = time.perf_counter()
-    result = sampler.trajectory(size, **options).states if planar else sampler(size, **options)
+    if reference is not None:
+        samples, picture, note = _toward(sampler, images.as_sample(reference, one), arguments)
+    else:
+        samples, picture, note = _plain(sampler, tuple(one), arguments)
     seconds = time.perf_counter() - began
-    (pictures.paths if planar else pictures.sheet)(result).save(output)
+    picture().save(output)
 
-    backend = backend_for(arguments.backend, result.device).name
+    backend = backend_for(arguments.backend, samples.device).name
     detail = (
         f" ({instruction_set()}, {torch.get_num_threads()} threads)" if backend == "cpu" else ""
     )
     print(f"model     {arguments.model or 'the built-in mixture'}")
     print(f"flow      {flow.prediction} prediction on {flow.interpolation!r}")
     print(f"method    {method!r}, {arguments.steps} steps, seed {arguments.seed}")
-    print(f"samples   {' × '.join(map(str, size))}, {result.dtype} on {result.device}")
-    print(f"back end  {backend}{detail}")
+    print(f"samples   {' × '.join(map(str, samples.shape))}, {samples.dtype} on {samples.device}")
+    print(f"{note}back end  {backend}{detail}")
     print(f"time      {seconds:.3g} s")
     print(f"wrote     {output}")
     return 0
+
+
+def _writable(output: Path, reference: Path | None) -> Path:
+    output = output.expanduser()
+    if output.suffix.lower() != ".png" or output.is_dir():
+        raise ValueError(f"--output must name a .png file, not {output}.")
+    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise ValueError(f"--output: {output.parent} is not a folder that can be written.")
+    if reference is not None and output.exists() and output.samefile(reference.expanduser()):
+        raise ValueError(f"--output would overwrite the image {reference}. Name another file.")
+    return output
+
+
+def _plain(sampler: Sampler, one: tuple[int, ...], arguments: argparse.Namespace) -> Drawn:
+    if one == (2,):
+        states = sampler.trajectory((arguments.count or 2000, 2), seed=arguments.seed).states
+        return states[-1], partial(pictures.paths, states), ""
+    size = (arguments.count or 16, *one)
+    samples = sampler(size, seed=arguments.seed, progress=sys.stderr.isatty())
+    return samples, partial(pictures.sheet, samples), ""
+
+
+def _toward(sampler: Sampler, target: Tensor, arguments: argparse.Namespace) -> Drawn:
+    """A row for each η, which begins with the target. A column shares its noise."""
+    strengths, count = arguments.eta or [0, 0.01, 0.1, 1], arguments.count or 8
+    samples = sampler(
+        (len(strengths) * count, *target.shape[1:]),
+        seed=[(arguments.seed + column) % 2**64 for column in range(count)] * len(strengths),
+        tilt=(target, [eta for eta in strengths for _ in range(count)]),
+        progress=sys.stderr.isatty(),
+    )
+    rows = samples.float().cpu().unflatten(0, (-1, count))
+    tiles = torch.cat([target.expand_as(rows[:, :1]), rows], dim=1).flatten(0, 1)
+    distances = (rows - target).square().flatten(1).mean(dim=1).sqrt()
+    note = "".join(
+        f"eta {eta:<6g}RMS distance {distance:.3f} from the image\n"
+        for eta, distance in zip(strengths, distances, strict=True)
+    )
+    return samples, partial(pictures.sheet, tiles, count + 1), note

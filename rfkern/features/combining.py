@@ -47,14 +47,17 @@ def as_number(t: Any) -> float:
 
 
 def time_column(name: str, t: Any, x: Tensor) -> Tensor:
+    return number_column(name, checked_time(name, as_number(t)) if is_on_hand(t) else t, x)
+
+
+def number_column(name: str, value: Any, x: Tensor) -> Tensor:
     """One value or one for each row, on x's device."""
     dtype = state_dtype(x.dtype)
-    if isinstance(t, list | tuple | np.ndarray):
-        t = torch.as_tensor(t, dtype=dtype, device=x.device)
-    elif not isinstance(t, Tensor):
-        number = t if torch.compiler.is_compiling() else checked_time(name, t)
-        t = torch.ones((), dtype=dtype, device=x.device) * number
-    return row_values(name, t, x).flatten()
+    if isinstance(value, list | tuple | np.ndarray):
+        value = torch.as_tensor(value, dtype=dtype, device=x.device)
+    elif not isinstance(value, Tensor):
+        value = torch.ones((), dtype=dtype, device=x.device) * value
+    return row_values(name, value, x).flatten()
 
 
 def combine(
@@ -68,7 +71,7 @@ def combine(
     operators: Any = library if plain and not is_watched() else torch.ops.rfkern
     c, t, key, keys = draw or (0.0, 0.0, 0, None)
     if not isinstance(a, Tensor):
-        return operators.step(x, y, a, b, c, float(t), key, keys, backend)
+        return operators.step(x, y, float(a), float(b), c, float(t), key, keys, backend)
     if draw is not None and keys is None:
         keys = torch.full((1,), key, dtype=torch.int64, device=x.device)
     b, c, t = (v if isinstance(v, Tensor) else torch.zeros_like(a) for v in (b, c, t))

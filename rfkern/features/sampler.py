@@ -14,17 +14,17 @@ from ..plan.trace import Action
 from ..runtime.failure import NonFiniteError
 from ..runtime.pending import Pending
 from ..runtime.pool import Pool
-from ..runtime.request import Request, Start, make_request, parse_shape, parse_start
+from ..runtime.request import Request, Start, Varying, make_request, parse_shape, parse_start
 from ..runtime.runner import Compile, Runner
 from ..runtime.schedule import Route, schedule_for
 from ..runtime.seeds import Seed
 from ..runtime.untraced import untraced
 from ..theory.cond import Cond
 from ..theory.flow import Flow
-from ..theory.guidance import PerRow
 from ..theory.methods import Method, NaturalEuler
 from ..theory.methods.base import check_method
 from ..theory.networks import check_state, state_dtype
+from ..theory.per_row import PerRow
 from ..theory.steps import Steps, parse_steps
 
 Callback: TypeAlias = Callable[[int, float, Tensor], Tensor | None]
@@ -91,17 +91,21 @@ class Sampler:
         cond: Cond | None = None,
         steps: Steps | None = None,
         guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
         progress: bool = False,
         callback: Callback | None = None,
         grad: bool = False,
     ) -> Tensor:
         """Draw samples, as `rfkern.sample` does.
 
-        `steps` replaces the grid for this call, and `guidance` a guided flow's scale.
+        For this call, `steps` replaces the grid, `guidance` a guided flow's scale, and
+        `tilt=(target, eta)` the flow's tilt.
         """
         if callback is not None and not callable(callback):
             raise TypeError(f"callback must be a function of (step, t, x), not {callback!r:.60}.")
-        request = self._request(start, seed, cond, steps, guidance, callback is not None, grad)
+        request = self._request(
+            start, Varying(seed, cond, guidance, tilt), steps, callback is not None, grad
+        )
         if callback is not None:
             request.hosts[Action.OBSERVE] = _calling(callback, request.schedule.times)
         return self._sample(request, progress, grad)
@@ -115,9 +119,10 @@ class Sampler:
         cond: Cond | None = None,
         steps: Steps | None = None,
         guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
     ) -> Pending:
         """Queue the work and return without waiting for the device. `.result()` has the samples."""
-        return self._runner.submit(self._request(start, seed, cond, steps, guidance))
+        return self._runner.submit(self._request(start, Varying(seed, cond, guidance, tilt), steps))
 
     @untraced
     def trajectory(
@@ -128,11 +133,12 @@ class Sampler:
         cond: Cond | None = None,
         steps: Steps | None = None,
         guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
         progress: bool = False,
         grad: bool = False,
     ) -> Trajectory:
         """The state at every time of the grid, in the dtype that the samples would have."""
-        request = self._request(start, seed, cond, steps, guidance, True, grad)
+        request = self._request(start, Varying(seed, cond, guidance, tilt), steps, True, grad)
         times, layout = request.schedule.times, request.layout
         shape, dtype = (len(times), *layout.shape), state_dtype(layout.dtype)
         states = torch.empty(shape, dtype=dtype, device=layout.device)
@@ -151,12 +157,15 @@ class Sampler:
         cond: Cond | None = None,
         steps: Steps | None = None,
         guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
         progress: bool = False,
         grad: bool = False,
     ) -> Tensor:
         """Carry data back to noise, as `rfkern.invert` does."""
         check_state("x", x)
-        request = self._request(x, None, cond, steps, guidance, grad=grad, inverted=True)
+        request = self._request(
+            x, Varying(None, cond, guidance, tilt), steps, grad=grad, inverted=True
+        )
         return self._sample(request, progress, grad)
 
     def warmup(
@@ -194,22 +203,21 @@ class Sampler:
     def _request(
         self,
         start: Start,
-        seed: Seed,
-        cond: Cond | None,
-        steps: Steps | None,
-        guidance: PerRow | None,
+        given: Varying,
+        steps: Steps | None = None,
         observed: bool = False,
         grad: bool = False,
         inverted: bool = False,
+        weighed: bool = False,
     ) -> Request:
         if grad and self._backend not in (None, "torch"):
             raise ValueError(f"grad=True needs backend='torch' or None, not {self._backend!r}.")
         state, shape = parse_start(start)
         grid = self._steps if steps is None else parse_steps(steps)
-        route = Route(self._method, grid, state is None, observed, inverted)
+        route = Route(self._method, grid, state is None, observed, inverted, weighed)
         backend = "torch" if grad else self._backend
         make = torch.enable_grad()(make_request) if grad else make_request
-        return make(self._flow, route, state, shape, backend, seed, cond, guidance)
+        return make(self._flow, route, state, shape, backend, given)
 
     def _sample(self, request: Request, progress: bool, grad: bool) -> Tensor:
         if not progress:

@@ -130,3 +130,10 @@ class Backend(ABC):
 
 def rows_and_width(shape: torch.Size) -> tuple[int, int]:
     return shape[0], shape[1:].numel()
+
+
+def plain_rows(rows: int, width: int, seed_per_row: bool, device: torch.device) -> Tensor:
+    """The row table that a launch without one stands for."""
+    row = torch.arange(rows, device=device)
+    null, offset = row + rows, row * (0 if seed_per_row else width)
+    return torch.stack([0 * row, row, row, null, row, null, offset], dim=1)

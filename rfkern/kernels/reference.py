@@ -45,11 +45,10 @@ def _step(operands: Operands, stage: int, needs: int, source: Tensor | None, des
 
 
 def _default_rows(operands: Operands) -> Tensor:
-    row = torch.arange(operands.rows, device=operands.table.device)
-    null = row + operands.rows
-    first = row * operands.record_per_row
-    offset = row * (0 if operands.seed_per_row else operands.width)
-    return torch.stack([first, row, row, null, row, null, offset], dim=1)
+    device = operands.table.device
+    places = contract.plain_rows(operands.rows, operands.width, operands.seed_per_row, device)
+    places[:, contract.FIRST] = places[:, contract.SLOT] * operands.record_per_row
+    return places
 
 
 class _Rows:

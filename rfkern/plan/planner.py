@@ -1,7 +1,10 @@
 """From traced stages to a table: which forms stay live, in which planes, and their weights."""
 
+import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,7 @@ from ..theory.methods import Method
 from ..theory.readings import Reading
 from . import record
 from .forms import Form
+from .liveness import liveness
 from .trace import Action, Brief, TracedStage, trace
 
 _OPERAND_FLAGS = {
@@ -41,9 +45,23 @@ class Plan:
     planes: int
     calls: int
     from_first_call_to_last: range
-    noisy: bool
     branches: tuple[Action, ...]  # The kinds of network call that it makes.
-    signature: bytes  # Equal for plans with the same launches after the first.
+
+    @cached_property
+    def signature(self) -> bytes:
+        """Equal for plans with the same launches after the first."""
+        sizes = np.array([self.planes, self.stages[-1].needs])
+        return sizes.tobytes() + bytes(stage.action for stage in self.stages)
+
+    @cached_property
+    def noisy(self) -> bool:
+        return any(stage.needs & record.NOISE for stage in self.stages[:2])
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether a step draws noise, as the start may too."""
+        drawing = (self.table[:, record.USES].astype(int) & record.NOISE) != 0
+        return bool((self.table[drawing, record.DRAW] >= record.STEP_STREAM).any())
 
 
 def plan(brief: Brief) -> Plan:
@@ -82,30 +100,24 @@ def make_plan(brief: Brief) -> Plan:
         planes,
         calls=len(calls),
         from_first_call_to_last=range(calls[0], calls[-1] + 1) if calls else range(0),
-        noisy=bool((first | needs[-1]) & record.NOISE),
         branches=tuple(action for action in _ACTION_FLAGS if action in actions),
-        signature=np.array([planes, needs[-1]]).tobytes() + bytes(actions),
     )
 
 
 _cached_plan = functools.lru_cache(maxsize=128)(make_plan)
 
 
-def _liveness(stages: list[TracedStage]) -> tuple[list[list[Form]], dict[Form, int]]:
-    """The forms that each stage must store, and the last stage that reads each of them."""
-    stored: list[list[Form]] = [[] for _ in stages]
-    last_read: dict[Form, int] = {}
-    for index in reversed(range(len(stages))):
-        for terms in (stages[index].dest, *(form.terms for form in stored[index])):
-            for operand in terms:
-                if isinstance(operand, Form) and operand not in last_read:
-                    last_read[operand] = index
-                    stored[operand.stage].append(operand)
-    return stored, last_read
+def stacked(plans: Sequence[Plan], typical: Plan) -> Plan:
+    """Plans of the same actions, table after table, with launches that cover `typical` too."""
+    every = [typical, *plans]
+    first, rest = (record.covering([one.stages[i].needs for one in every]) for i in (0, -1))
+    stages = tuple(s._replace(needs=rest if s.number else first) for s in typical.stages)
+    table, planes = np.concatenate([one.table for one in plans]), max(one.planes for one in every)
+    return dataclasses.replace(typical, table=table, stages=stages, planes=planes)
 
 
 def _tabulate(stages: list[TracedStage]) -> tuple[npt.NDArray[np.float64], int]:
-    stored, last_read = _liveness(stages)
+    stored, last_read = liveness(stages)
     table = np.zeros((len(stages), record.WORDS))
     plane_of: dict[Form, int] = {}
     free: list[int] = []

@@ -5,6 +5,7 @@ import math
 import struct
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,7 +28,9 @@ class Action(IntEnum):
     COLOUR = 4  # Give standard noise the source's covariance.
     PUSH = 5  # Apply the flow's deformation.
     PULL = 6  # Undo it.
-    FINISH = 7
+    FETCH = 7  # Hand back the tilt's target, when the source's mean has its operand.
+    WEIGH = 8  # Show the predicted data, and reorder the rows as the host answers.
+    FINISH = 9
 
 
 class Brief(NamedTuple):
@@ -41,6 +44,8 @@ class Brief(NamedTuple):
     source: SourceKind = SourceKind()
     deformed: bool = False
     from_data: bool = False  # The start is at t = 1, just past the first time.
+    eta: float | None = None
+    weighed: bool = False
 
 
 @dataclass(slots=True)
@@ -68,14 +73,13 @@ class _Tracer:
 
     def run(self) -> list[TracedStage]:
         brief = self._brief
-        oracle = Oracle(self._call, self._mean if brief.source.has_mean else None)
-        flow = MethodFlow(brief.reading, oracle, self._draw)
         points = brief.reading.interpolation.points(brief.times)
         progresses = [float(point.progress) for point in points]
         progresses += [a + (b - a) / 2 for a, b in itertools.pairwise(progresses)]
         for path in brief.reading.paths():
             path.expect(progresses)
         z = self._observed(self._start(points[0]), points[0])
+        flow = self._flow()
         for step, (now, then) in enumerate(itertools.pairwise(points)):
             self._begin_step(step)
             z = brief.method.step(flow, z, now, then)
@@ -85,6 +89,18 @@ class _Tracer:
             z = self._observed(z, then)
         self._emit(self._outward(z, points[-1]), Action.FINISH)
         return self._stages
+
+    def _flow(self) -> MethodFlow[Form]:
+        brief = self._brief
+        oracle = Oracle(self._call, self._shared if brief.source.has_mean else None)
+        if brief.eta is not None:
+            target = self._shared()
+            if brief.source.has_mean:
+                target = self._emit(0.0 * target, Action.FETCH)
+            variance = (brief.source.std or 1.0) ** 2
+            oracle = oracle._replace(eta=brief.eta * variance, target=lambda: target)
+        weigh = partial(self._emit, action=Action.WEIGH) if brief.weighed else None
+        return MethodFlow(brief.reading, oracle, self._draw, weigh)
 
     def _start(self, first: Point) -> Form:
         if self._brief.from_noise:
@@ -97,13 +113,13 @@ class _Tracer:
     def _outward(self, z: Form, now: Point) -> Form:
         """The user's state, from the centred and undeformed one that methods work on."""
         if self._brief.source.has_mean:
-            z = z + now.beta * self._mean()
+            z = z + now.beta * self._shared()
         return self._emit(z, Action.PUSH) if self._brief.deformed else z
 
     def _inward(self, x: Form, now: Point) -> Form:
         if self._brief.deformed:
             x = self._emit(x, Action.PULL)
-        return x - now.beta * self._mean() if self._brief.source.has_mean else x
+        return x - now.beta * self._shared() if self._brief.source.has_mean else x
 
     def _observed(self, z: Form, now: Point) -> Form:
         if not self._brief.observed:
@@ -120,7 +136,8 @@ class _Tracer:
     def _operand(self, word: int) -> Form:
         return Form(self._clock, {word: 1.0})
 
-    def _mean(self) -> Form:
+    def _shared(self) -> Form:
+        """The kernel's target operand: the source's mean if it has one, else the tilt's target."""
         return self._operand(record.ON_TARGET)
 
     def _draw(self) -> Form:

@@ -43,7 +43,11 @@ def advance(
             state = _buffer(space, request, action, reached)
             step(number, needs, source, state)
             answer = request.hosts[action](reached, state)
-            source = space.as_source(answer, space.layout.shape, "callback")
+            if action is Action.WEIGH:
+                space.reorder(answer)
+                source = state
+            else:
+                source = space.as_source(answer, space.layout.shape, "callback")
     return source
 
 

@@ -19,7 +19,7 @@ class Pending:
         self._flag: Tensor | int
         if result.is_cuda:
             self._flag = torch.empty(1, dtype=torch.int64, device="cpu", pin_memory=True)
-            self._flag.copy_(space.failure, non_blocking=True)
+            self._flag.copy_(space.first_failure(), non_blocking=True)
             self._event = torch.cuda.Event()
             self._event.record(torch.cuda.current_stream(result.device))
             space.failure.fill_(NO_FAILURE)
@@ -45,7 +45,7 @@ def checked(result: Tensor, space: Workspace, request: Request) -> Tensor:
 
 
 def _take_flag(space: Workspace) -> int:
-    flag = int(space.failure.item())
+    flag = int(space.first_failure().item())
     if flag != NO_FAILURE:
         space.failure.fill_(NO_FAILURE)
     return flag

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,11 +12,15 @@ from ..kernels.backends import backend_for
 from ..kernels.contract import Backend
 from ..plan.trace import Action
 from ..theory.cond import Cond, per_row
+from ..theory.devices import upload
 from ..theory.flow import Flow
-from ..theory.guidance import PerRow, check_rows, parse_per_row
 from ..theory.networks import check_state, state_dtype
+from ..theory.per_row import PerRow, check_rows, parse_per_row
+from ..theory.tilt import Tilt
 from .schedule import Route, Schedule, schedule_for
 from .seeds import Seed, parse_seed
+
+MOST_ETAS = 1024
 
 Start: TypeAlias = Tensor | Sequence[int]
 
@@ -32,9 +37,10 @@ class Layout(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
     signature: bytes
-    seeds: int  # These three count entries.
+    seeds: int  # These four count entries.
     scales: int
     targets: int
+    tables: int
 
 
 class Request(NamedTuple):
@@ -44,10 +50,20 @@ class Request(NamedTuple):
     seed: int | Tensor | None
     scale: float | Tensor | None
     target: Tensor | None
+    tables: Tensor | None  # Which of the schedule's each row follows, if it has several.
     conds: dict[int, Cond]  # By the number of branches in a network call.
     hosts: dict[Action, Host]
     states: Tensor | None = None  # Where observed states are to be kept.
     on_call: Callable[[], object] | None = None
+
+
+class Varying(NamedTuple):
+    """What a call may pass beside its start. None of it changes the launches."""
+
+    seed: Seed = None
+    cond: Cond | None = None
+    guidance: PerRow | None = None
+    tilt: tuple[Tensor, PerRow] | None = None
 
 
 def make_request(
@@ -56,37 +72,79 @@ def make_request(
     start: Tensor | None,
     shape: torch.Size,
     backend: str | None,
-    seed: Seed,
-    cond: Cond | None,
-    guidance: PerRow | None,
+    given: Varying,
 ) -> Request:
-    dtype, device = flow.placement(start)
-    schedule, rows = schedule_for(flow, route), shape[0]
-    conds = {1: per_row(cond, rows, device)}
-    scale = None
+    (dtype, device), rows = flow.placement(start), shape[0]
+    conds = {1: per_row(given.cond, rows, device)}
+    scale = _scale(flow, given.guidance, rows)
     if flow.guidance is not None:
         conds[2] = flow.guidance.both(conds[1], rows, device)
-        scale = flow.guidance.scale if guidance is None else parse_per_row("guidance", guidance)
-        check_rows("scale" if guidance is None else "guidance", scale, rows)
-    elif guidance is not None:
-        raise ValueError("guidance replaces a guided flow's scale. Call flow.guide(...) first.")
-    target = None
+
+    tilt, target, tables = _tilt(flow, given.tilt), None, None
+    if tilt is not None:
+        tilt.check_fit(shape)
+        etas, tables = _distinct(tilt.eta)
+        route, target = route._replace(etas=etas), tilt.target
+    schedule = schedule_for(flow, route)
+    hosts = _hosts(flow, schedule)
     if flow.source is not None:
         mean = flow.source.mean_for(shape, torch.empty(0, dtype=state_dtype(dtype), device=device))
-        target = mean if flow.source.kind.has_mean else None
-    key = None if seed is None and not schedule.plan.noisy else parse_seed(seed, rows)
+        if flow.source.kind.has_mean:
+            target = mean
+            if tilt is not None:
+                hosts[Action.FETCH] = lambda _, state: upload(tilt.target, state)
+    key = None if given.seed is None and not schedule.plan.noisy else parse_seed(given.seed, rows)
 
-    entries = [len(v) if isinstance(v, Tensor) else 1 for v in (key, scale)]
-    entries.append(0 if target is None else len(target))
-    kernel = backend_for(backend, device)
-    layout = Layout(kernel, device, dtype, shape, schedule.plan.signature, *entries)
-    return Request(layout, schedule, start, key, scale, target, conds, _hosts(flow, schedule))
+    layout = Layout(
+        backend_for(backend, device),
+        device,
+        dtype,
+        shape,
+        schedule.plan.signature,
+        len(key) if isinstance(key, Tensor) else 1,
+        len(scale) if isinstance(scale, Tensor) else 1,
+        0 if target is None else len(target),
+        1 if tables is None else min(rows, MOST_ETAS),
+    )
+    return Request(layout, schedule, start, key, scale, target, tables, conds, hosts)
+
+
+def _scale(flow: Flow, guidance: PerRow | None, rows: int) -> float | Tensor | None:
+    if flow.guidance is None:
+        if guidance is not None:
+            raise ValueError("guidance replaces a guided flow's scale. Call flow.guide(...) first.")
+        return None
+    scale = flow.guidance.scale if guidance is None else parse_per_row("guidance", guidance)
+    check_rows("scale" if guidance is None else "guidance", scale, rows)
+    return scale
+
+
+def _tilt(flow: Flow, tilt: tuple[Tensor, PerRow] | None) -> Tilt | None:
+    if tilt is None:
+        return flow.tilted
+    if not isinstance(tilt, tuple | list) or len(tilt) != 2:
+        raise TypeError(f"tilt must be a pair (target, eta), not {type(tilt).__name__}.")
+    if flow.tilted is None:
+        flow.check_tiltable()
+    return Tilt.of(*tilt)
+
+
+def _distinct(eta: float | Tensor) -> tuple[tuple[float, ...], Tensor | None]:
+    """The values of η, and if there is one for each row, which of them it is."""
+    if not isinstance(eta, Tensor) or len(eta) <= 1:
+        return (float(eta.sum() if isinstance(eta, Tensor) else eta),), None
+    values, which = np.unique(eta.numpy(), return_inverse=True)
+    if len(values) > MOST_ETAS:
+        raise ValueError(
+            f"eta has {len(values):,} distinct values, and the limit is {MOST_ETAS:,}."
+        )
+    return tuple(values.tolist()), torch.from_numpy(which)
 
 
 def _hosts(flow: Flow, schedule: Schedule) -> dict[Action, Host]:
     hosts: dict[Action, Host] = {}
     source, deformation, times = flow.source, flow.deformation, schedule.times
-    if source is not None:
+    if source is not None and source.kind.std is None:
         hosts[Action.COLOUR] = lambda _, noise: source.colour(noise)
     if deformation is not None:
         hosts[Action.PUSH] = lambda reached, x: deformation.push(x, times[reached])

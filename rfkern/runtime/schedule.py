@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..plan import record
-from ..plan.planner import Plan, plan
+from ..plan.planner import Plan, plan, stacked
 from ..plan.trace import Brief
 from ..theory.flow import Flow
 from ..theory.methods import Method
@@ -16,6 +16,7 @@ from ..theory.source import SourceKind
 from ..theory.steps import grid_on
 
 _KEPT_FOR_A_FLOW = 128
+_MOST_KEPT_BYTES = 2**26
 
 
 class Route(NamedTuple):
@@ -26,6 +27,8 @@ class Route(NamedTuple):
     from_noise: bool
     observed: bool
     inverted: bool
+    weighed: bool = False
+    etas: tuple[float, ...] = ()  # Of a tilt. The table is not linear in η, so each has its own.
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,8 @@ def schedule_for(flow: Flow, route: Route) -> Schedule:
     kept = flow.cache
     schedule = kept.get(route)
     if schedule is None:
-        if len(kept) >= _KEPT_FOR_A_FLOW:
+        size = sum(old.table.nbytes for old in list(kept.values()))
+        if len(kept) >= _KEPT_FOR_A_FLOW or size > _MOST_KEPT_BYTES:
             kept.clear()
         schedule = kept[route] = _make(flow, route)
     return schedule
@@ -53,7 +57,13 @@ def _make(flow: Flow, route: Route) -> Schedule:
     source = SourceKind() if flow.source is None else flow.source.kind
     from_data = route.inverted and isinstance(route.steps, int) and times[0] < span.end
     ends = route.from_noise, route.observed, source, deformation is not None, from_data
-    made = plan(Brief(flow.reading, route.method, inner, *ends))
+    brief = Brief(flow.reading, route.method, inner, *ends, weighed=route.weighed)
+    if route.etas:
+        # Some η, such as 0, need fewer operands. They get the usual launches, and so its graph.
+        typical, *plans = (plan(brief._replace(eta=eta)) for eta in (1.0, *route.etas))
+        made = stacked(plans, typical)
+    else:
+        made = plan(brief)
 
     table = made.table.copy()
     if flow.time is not None:

@@ -5,7 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from ..kernels.contract import NO_FAILURE, Operands, fits, rows_and_width
+from ..kernels.contract import (
+    ELEMENT_BITS,
+    FIRST,
+    NO_FAILURE,
+    Operands,
+    fits,
+    plain_rows,
+    rows_and_width,
+)
 from ..plan import record
 from ..plan.planner import Plan
 from ..theory.devices import upload
@@ -31,11 +39,14 @@ class Workspace:
             self.input = empty(layout.dtype, branches * rows, *layout.shape[1:])
             self.times = empty(state, branches * rows)
             self.planes = empty(state, plan.planes, 16 * math.ceil(rows * width / 16))
-            self.table = empty(state, len(plan.stages), record.WORDS)
+            self.table = empty(state, layout.tables * len(plan.stages), record.WORDS)
             self.seeds = empty(torch.int64, max(1, layout.seeds))
             self.scales = empty(state, max(1, layout.scales))
             self.target = empty(state, layout.targets, *layout.shape[1:])
-            self.failure = empty(torch.int64, 1).fill_(NO_FAILURE)
+            self.failure = empty(torch.int64, rows if layout.tables > 1 else 1).fill_(NO_FAILURE)
+            self.row_table = None
+            if layout.tables > 1:
+                self.row_table = plain_rows(rows, width, layout.seeds > 1, layout.device)
             # The network's arguments, by the number of branches in the call.
             self.arguments = {
                 count: (self.input[: count * rows], self.times[: count * rows])
@@ -43,7 +54,7 @@ class Workspace:
             }
         operands = Operands(
             rows, width, self.table, self.planes, self.times, self.seeds, self.scales,
-            self.target if layout.targets else None, self.failure,
+            self.target if layout.targets else None, self.failure, self.row_table,
         )  # fmt: skip
         self.step = layout.backend.bind(operands)
         self.buffers = [value for value in vars(self).values() if isinstance(value, Tensor)]
@@ -56,12 +67,27 @@ class Workspace:
 
     def load(self, request: Request) -> None:
         if request.schedule is not self._schedule:
-            upload(request.schedule.table, self.table)
+            upload(request.schedule.table, self.table[: len(request.schedule.table)])
             self._schedule = request.schedule
         self._seed = _refill(self.seeds, request.seed, self._seed)
         self._scale = _refill(self.scales, request.scale, self._scale)
         if request.target is not None:
             upload(request.target, self.target)
+        if request.tables is not None and self.row_table is not None:
+            upload(request.tables * len(request.schedule.plan.stages), self.row_table[:, FIRST])
+
+    def first_failure(self) -> Tensor:
+        """The flag of the earliest stage, whichever table its row follows."""
+        if self.row_table is None:
+            return self.failure
+        relative = self.failure - (self.row_table[:, FIRST] << ELEMENT_BITS)
+        return relative.where(self.failure != NO_FAILURE, NO_FAILURE).amin(dim=0, keepdim=True)
+
+    def reorder(self, ancestors: Tensor) -> None:
+        """Give each row the state and history of the row that `ancestors` names."""
+        rows, width = rows_and_width(self.layout.shape)
+        planes = self.planes[:, : rows * width].unflatten(1, (rows, width))
+        planes.copy_(planes[:, ancestors])
 
     def as_source(self, output: Tensor, shape: torch.Size, who: str = "The network") -> Tensor:
         """`output` as the kernel can read it, copied only if it must be."""

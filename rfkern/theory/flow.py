@@ -15,7 +15,7 @@ from .cond import Cond, per_row
 from .conversion import Converted
 from .deformation import Deformation, Map
 from .devices import indexed
-from .guidance import Guidance, Guided, PerRow, parse_per_row
+from .guidance import Guidance, Guided
 from .interpolations import Interpolation, Straight
 from .networks import (
     Network,
@@ -25,11 +25,15 @@ from .networks import (
     first_weight,
     row_values,
     state_dtype,
+    wrapping,
 )
+from .per_row import PerRow, parse_per_row
 from .prediction import Prediction, affine_prediction, deformed_prediction
-from .readings import Direct, Oracle, Reading, Span
+from .readings import MARGIN, Direct, Oracle, Reading, Span
+from .reward import LogReward, rewarded
 from .scalars import Scalar, checked_number, checked_time
 from .source import Source
+from .tilt import Tilt
 
 
 class Flow:
@@ -57,6 +61,7 @@ class Flow:
     device: torch.device | None
     guidance: Guidance | None = None
     deformation: Deformation | None = None
+    tilted: Tilt | None = None
 
     def __init__(
         self,
@@ -91,7 +96,8 @@ class Flow:
 
     def __repr__(self) -> str:
         name = getattr(self.net, "__name__", type(self.net).__name__)
-        marks = ", guided" * bool(self.guidance) + ", deformed" * bool(self.deformation)
+        applied = {"guided": self.guidance, "tilted": self.tilted, "deformed": self.deformation}
+        marks = "".join(f", {word}" for word, transform in applied.items() if transform)
         return f"Flow({name}, {self.interpolation!r}, {self.prediction!r}{marks})"
 
     @cached_property
@@ -157,6 +163,37 @@ class Flow:
             net, reading = self.guidance.folded_into(net), reading.unguided()
         return self._with(net=net, reading=Guided(reading, low, high), guidance=guidance)
 
+    def tilt(self, target: Tensor, eta: PerRow) -> "Flow":
+        """The flow to the data law times exp(−eta·‖x − target‖²/2): exact, and with no gradient.
+
+        Args:
+            target: With a first dimension of 1, or one entry a row.
+            eta: A number, or one for each row. A negative one repels, approximately.
+        """
+        self.check_tiltable()
+        new = Tilt.of(target, eta)
+        return self._with(tilted=new if self.tilted is None else self.tilted.and_then(new))
+
+    def tilt_by(self, log_reward: LogReward, *, jacobian: bool = True) -> "Flow":
+        """Approximately the flow to the data law times r(x): the gradient of log r(x1) is added.
+
+        Args:
+            log_reward: From a batch of data to a value for each row, written in torch.
+            jacobian: Differentiate through the network too, for one backward pass a call.
+        """
+        if not callable(log_reward):
+            raise TypeError(f"log_reward must be a function, not {type(log_reward).__name__}.")
+        span, by = self.reading.span, self.deformation
+        if jacobian:  # The gradient is divided by α.
+            span = span._replace(
+                start=max(span.start, float(self.interpolation.time_of(MARGIN, 1.0)))
+            )
+        reward = log_reward if by is None else lambda data: log_reward(by.push(data, 1.0))
+        reading = Direct(self.interpolation, "v", span)
+        net = rewarded(self._with(deformation=None).predict, reading, self.source, reward, jacobian)
+        absorbed = dict.fromkeys(["time", "guidance", "tilted"])
+        return self._with(net=wrapping(self.net, net), reading=reading, **absorbed)
+
     def deform(
         self, forward: Map, inverse: Map, *, time: Callable[[Tensor], Tensor] | None = None
     ) -> "Flow":
@@ -170,6 +207,14 @@ class Flow:
         """
         new, old = Deformation(forward, inverse, time), self.deformation
         return self._with(deformation=new if old is None else new.after(old))
+
+    def check_tiltable(self) -> None:
+        if self.deformation is not None:
+            raise ValueError("A deformed flow has no exact tilt. Tilt it first, or use tilt_by.")
+        if self.source is not None and self.source.kind.std is None:
+            raise ValueError(
+                "An exact tilt needs a source with one variance. Use tilt_by or steer."
+            )
 
     def placement(self, state: Tensor | None = None) -> tuple[torch.dtype, torch.device]:
         """The dtype and device of the network's input."""
@@ -209,4 +254,9 @@ class Flow:
         now = self.interpolation.at(t)
         mean = None if self.source is None else self.source.mean_for(x.shape, x)
         oracle = Oracle(call, None if mean is None else lambda: mean)
+        if (tilt := self.tilted) is not None:
+            tilt.check_fit(x.shape)
+            eta, target = tilt.placed(x)
+            std = 1.0 if self.source is None else self.source.kind.std or 1.0
+            oracle = oracle._replace(eta=eta * std**2, target=lambda: target)
         return affine_prediction(*self.reading.endpoints(oracle, x, now), now, self.source)

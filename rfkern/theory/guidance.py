@@ -1,43 +1,17 @@
 """Classifier-free guidance: output = null + scale·(conditional − null)."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 
 from .cond import Cond, children, per_row, rebuilt
 from .interpolations import Interpolation, Point
 from .networks import Network, check_output, state_dtype, wrapping
+from .per_row import check_rows
 from .readings import Oracle, Reading, Span
-from .scalars import Scalar, Value, checked_number
-
-PerRow: TypeAlias = float | Sequence[float] | npt.NDArray[Any] | Tensor
-
-
-def parse_per_row(name: str, values: PerRow) -> Scalar:
-    """A finite number, or a tensor of one for each row."""
-    if not isinstance(values, Tensor | np.ndarray | list | tuple):
-        return checked_number(name, values, -math.inf)
-    tensor = (
-        values
-        if isinstance(values, Tensor)
-        else torch.tensor(values, dtype=torch.float64, device="cpu")
-    )
-    if tensor.numel() != 1 and tensor.numel() != len(tensor):
-        raise ValueError(f"{name} must be a number or one a row, not shape {tuple(tensor.shape)}.")
-    if tensor.is_cpu and not tensor.isfinite().all():  # Reading a device's would wait for it.
-        raise ValueError(f"{name} must be finite.")
-    return tensor.reshape(-1).clone()
-
-
-def check_rows(name: str, values: Scalar, rows: int) -> None:
-    if isinstance(values, Tensor) and len(values) not in (1, rows):
-        raise ValueError(f"{name} has {len(values)} entries for {rows} rows.")
+from .scalars import Scalar, Value
 
 
 @dataclass(frozen=True)

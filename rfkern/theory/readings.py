@@ -14,7 +14,8 @@ from typing import Generic, NamedTuple
 from torch import Tensor
 
 from .interpolations import Interpolation, Point
-from .scalars import Scalar, Value
+from .scalars import Scalar, Value, where
+from .tilt import Warp, warp
 
 
 class Oracle(NamedTuple, Generic[Value]):
@@ -22,6 +23,8 @@ class Oracle(NamedTuple, Generic[Value]):
 
     call: Callable[[Value, Scalar, bool | Tensor], Value]  # The network: (input, t, guided).
     source_mean: Callable[[], Value] | None = None
+    eta: Scalar = 0.0  # Of a Gaussian tilt, times the source's variance.
+    target: Callable[[], Value] | None = None
 
 
 # Each output is p·x1 + q·x0. A score is read as β·score = −x0, which is finite at t = 1.
@@ -35,7 +38,7 @@ PREDICTIONS: dict[str, Callable[[Point], tuple[Scalar, Scalar]]] = {
 }
 
 # Where an end says nothing, stay this far from it, as a ratio of α and β.
-_MARGIN = 0.01
+MARGIN = 0.01
 _NEGLIGIBLE = 1e-6
 
 # A span's start is printed to three digits, and a grid may begin at what was printed.
@@ -102,6 +105,7 @@ class Direct(Reading):
 
     interpolation: Interpolation
     predicts: str
+    limits: Span | None = None  # Narrower than the prediction's own.
 
     @property
     def prediction(self) -> str:
@@ -115,6 +119,28 @@ class Direct(Reading):
 
     def endpoints(
         self, oracle: Oracle[Value], x: Value, now: Point, guided: bool | Tensor = False
+    ) -> tuple[Value, Value]:
+        if oracle.target is None:
+            return self._read(oracle, x, now, guided)
+        # A tilt commutes with conversion and with guidance, so it is always applied here.
+        warp, target = self.warp(now, oracle.eta), oracle.target()
+        if (mean := oracle.source_mean) is None:
+            data, noise = self._read(oracle, warp.input(x, target), warp.there, guided)
+            return data, warp.noise(noise, x, target)
+        x = x - now.beta * mean()
+        data, noise = self._read(
+            oracle, warp.input(x, target) + warp.there.beta * mean(), warp.there, guided
+        )
+        return data, warp.noise(noise - mean(), x, target) + mean()
+
+    def warp(self, now: Point, eta: Scalar) -> Warp:
+        first, last = (self.interpolation.at(0 * now.t + end).progress for end in (0.0, 1.0))
+        if self.prediction in ("noise", "score"):
+            first = where(first < _NEGLIGIBLE, MARGIN / (1 + MARGIN), first)
+        return warp(self.interpolation, now, eta, (first, last))
+
+    def _read(
+        self, oracle: Oracle[Value], x: Value, now: Point, guided: bool | Tensor
     ) -> tuple[Value, Value]:
         output = oracle.call(x, now.t, guided)
         if self.prediction == "score":
@@ -134,9 +160,11 @@ class Direct(Reading):
         return output / now.beta if self.prediction == "score" else output
 
     def _span(self) -> Span:
+        if self.limits is not None:
+            return self.limits
         first, last = self.interpolation.points([0.0, 1.0])
-        start = 0.0 if self._says_something(first) else self.interpolation.time_of(_MARGIN, 1.0)
-        stop = 1.0 if self._says_something(last) else self.interpolation.time_of(1.0, _MARGIN)
+        start = 0.0 if self._says_something(first) else self.interpolation.time_of(MARGIN, 1.0)
+        stop = 1.0 if self._says_something(last) else self.interpolation.time_of(1.0, MARGIN)
         return Span(float(start), 1.0, float(stop))
 
     def _says_something(self, now: Point) -> bool:

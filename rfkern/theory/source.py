@@ -65,15 +65,18 @@ class Source:
         """L·noise."""
         return self._times(noise, self.factor.like(noise))
 
+    def covary(self, x: Tensor) -> Tensor:
+        """LLᵀ·x."""
+        factor = self.factor.like(x)
+        return self._times(self._times(x, factor.mT if self.dense else factor), factor)
+
     def covarying(self, net: Network) -> Network:
         """A score network with its output times LLᵀ, since x0 = μ − β·LLᵀ·score."""
 
         def covaried(x: Tensor, t: Tensor, **cond: Any) -> Tensor:
             shape, score = x.shape, net(x, t, **cond)
             check_output(score, shape)
-            score = score.to(t.dtype)
-            factor = self.factor.like(score)
-            return self._times(self._times(score, factor.mT if self.dense else factor), factor)
+            return self.covary(score.to(t.dtype))
 
         return wrapping(net, covaried)
 

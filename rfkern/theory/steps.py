@@ -17,11 +17,11 @@ Steps: TypeAlias = int | Sequence[float] | npt.NDArray[Any] | Tensor
 MOST_STEPS = 1_000_000
 
 
-def parse_count(steps: object) -> int:
+def parse_count(steps: object, name: str = "steps") -> int:
     if not isinstance(steps, numbers.Integral) or isinstance(steps, bool):
-        raise TypeError(f"steps must be an integer, not {steps!r:.60}.")
+        raise TypeError(f"{name} must be an integer, not {steps!r:.60}.")
     if not 1 <= int(steps) <= MOST_STEPS:
-        raise ValueError(f"steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
+        raise ValueError(f"{name} must be from 1 to {MOST_STEPS:,}, not {steps}.")
     return int(steps)
 
 

@@ -88,6 +88,14 @@ def test_a_network_that_differentiates_inside_is_captured(flow):
         assert_close(captured((3, 8), seed=seed), rf.sample(inner, (3, 8), seed=seed, **OPTIONS))
 
 
+@pytest.mark.parametrize("jacobian", [True, False])
+def test_tilting_by_a_reward_is_captured(flow, jacobian):
+    rewarded = flow.tilt(torch.ones(1, 8), 0.2).tilt_by(lambda x: x[:, 0].sin(), jacobian=jacobian)
+    captured = rf.Sampler(rewarded, compile="graph", **OPTIONS)
+    for seed in (1, 2):
+        assert_close(captured((3, 8), seed=seed), rf.sample(rewarded, (3, 8), seed=seed, **OPTIONS))
+
+
 @pytest.mark.parametrize(
     "net",
     [

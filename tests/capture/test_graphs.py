@@ -66,6 +66,16 @@ def test_seeds_and_scales_for_each_row_need_no_recapture(graphs, net):
     assert graphs.recorded == 1
 
 
+@pytest.mark.parametrize("method", [rf.Ancestral(), rf.Heun(), rf.Multistep()], ids=repr)
+@pytest.mark.parametrize("etas", [[0.5, 30, 0, -0.2], [[1, 1, 1], [0, 0, 0], [3, -1, 0.2]]])
+def test_a_new_target_or_eta_needs_no_recapture(graphs, net, method, etas):
+    captured, eager = graphs.pair(rf.Flow(net), method=method)
+    for eta in etas:
+        arguments = {"seed": 0, "tilt": (torch.randn(1, 8), eta)}
+        assert_close(captured(SHAPE, **arguments), eager(SHAPE, **arguments))
+    assert graphs.recorded == 1
+
+
 def test_a_value_in_cond_that_is_no_tensor_is_followed_too(graphs):
     captured, _ = graphs.pair(
         rf.Flow(lambda x, t, k: 0 * x + k, device=graphs.device), method=rf.Euler()

@@ -1,3 +1,4 @@
+import re
 import sys
 
 import numpy as np
@@ -16,6 +17,9 @@ def red():
 
 def flat():
     return rf.Flow(lambda x, t: 0 * x + 5, prediction="data")
+
+def blurry():
+    return rf.GaussianMixture([1], torch.zeros(1, 3, 4, 4), 0.5).flow()
 
 def wrong():
     return 3
@@ -52,6 +56,23 @@ def test_samples_that_are_not_images_are_drawn_too(shape):
     assert Image.open("samples.png").getextrema() == ((255, 255),) * 3
 
 
+def test_toward_draws_a_row_for_each_eta(capsys):
+    Image.new("RGB", (50, 30), "blue").save("blue.png")
+    assert (
+        main(
+            ["sample", "my_models:blurry", "--toward", "blue.png", "--eta", "-1, 0,1e4", "-n", "2"]
+        )
+        == 0
+    )
+    distances = [float(found) for found in re.findall(r"distance (\S+)", capsys.readouterr().out)]
+    assert distances[0] > distances[1] > 0.02 > distances[2]
+    sheet = np.asarray(Image.open("samples.png")).astype(int)[60::200, 60::200]
+    assert sheet.shape == (3, 3, 3)
+    assert np.abs(np.concatenate([sheet[:, 0], sheet[2]]) - [0, 0, 255]).max() < 5
+    assert main(["sample", "my_models:blurry", "--toward", "blue.png", "-o", "./blue.png"]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+
+
 def test_a_diffusers_folder(diffusers, tiny_pipeline, capsys):
     tiny_pipeline(diffusers.DDPMScheduler()).save_pretrained("my model")
     assert main(["sample", "my model", "--steps", "2", "-n", "3", "--method", "ancestral"]) == 0
@@ -68,6 +89,9 @@ def test_a_diffusers_folder(diffusers, tiny_pipeline, capsys):
         (["./absent"], "is not a folder"),
         (["-o", "absent/out.png"], "absent is not a folder"),
         (["-o", "my_models.py"], "must name a .png"),
+        (["--eta", "1"], "--eta needs --toward"),
+        (["--toward", "absent.png"], "No such file"),
+        (["--toward", "my_models.py"], "cannot identify image file"),
         (["--shape", "3"], r"samples have shape (2,)"),
     ],
 )

@@ -291,6 +291,17 @@ def test_transforms_compose_in_any_order(x0, method):
         assert_close(result, results[0])
 
 
+@pytest.mark.parametrize("method", [rf.NaturalEuler(), rf.Euler(), rf.Multistep()], ids=repr)
+def test_linear_transforms_add_no_plane(method):
+    def planes(flow, etas=()):
+        return schedule_for(flow, Route(method, 10, False, False, False, etas=etas)).plan.planes
+
+    plain = planes(rf.Flow(conditional, rf.Spherical()))
+    converted = rf.Flow(conditional).guide(2, null=NULL).convert(rf.Spherical())
+    assert planes(converted) == planes(converted, (0.5,)) == plain
+    assert planes(rf.Flow(conditional, source=Normal(MEAN, 2.0)).convert(rf.Spherical())) == plain
+
+
 def test_linear_transforms_add_no_launch():
     flow = (
         rf.Flow(conditional, source=Normal(MEAN, 2.0)).guide(2, null=NULL).convert(rf.Spherical())

@@ -16,20 +16,28 @@ class MethodFlow(Generic[Value]):
     lasts for one trajectory, for whatever a step leaves to later ones.
     """
 
-    def __init__(self, reading: Reading, oracle: Oracle[Value], draw: Callable[[], Value]) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        oracle: Oracle[Value],
+        draw: Callable[[], Value],
+        show: Callable[[Value], object] | None = None,
+    ) -> None:
         self.interpolation = reading.interpolation
         self.memory: dict[Any, Any] = {}
-        self._reading, self._oracle, self._draw = reading, oracle, draw
+        self._reading, self._oracle, self._draw, self._show = reading, oracle, draw, show
 
     def endpoints(self, z: Value, now: Point) -> tuple[Value, Value]:
         """One network call: the conditional means (data, noise) at the state `z`."""
         if isinstance(now.t, float):
             self._reading.check_call(now.t)
         mean = self._oracle.source_mean
-        if mean is None:
-            return self._reading.endpoints(self._oracle, z, now)
-        data, noise = self._reading.endpoints(self._oracle, z + now.beta * mean(), now)
-        return data, noise - mean()
+        x = z if mean is None else z + now.beta * mean()
+        data, noise = self._reading.endpoints(self._oracle, x, now)
+        noise = noise if mean is None else noise - mean()
+        if self._show is not None:
+            self._show(data)
+        return data, noise
 
     def velocity(self, z: Value, now: Point) -> Value:
         """One network call: dz/dt at the state `z`."""

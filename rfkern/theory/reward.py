@@ -1,0 +1,70 @@
+"""Tilting by any differentiable reward, approximately."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from .cond import Cond, map_leaves
+from .networks import Network, row_values
+from .prediction import Prediction
+from .readings import Direct
+from .source import Source
+
+# From a batch of data to one log reward for each row.
+LogReward: TypeAlias = Callable[[Tensor], Tensor]
+
+
+def log_rewards(log_reward: LogReward, x: Tensor) -> Tensor:
+    values = log_reward(x)
+    if not isinstance(values, Tensor) or values.shape not in ((len(x),), (len(x), 1)):
+        found = (
+            f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
+        )
+        raise ValueError(
+            f"log_reward must return a tensor of {len(x)} values, one a row, not {found}."
+        )
+    return values.flatten()
+
+
+def rewarded(
+    predict: Callable[[Tensor, Tensor, Cond], Prediction],
+    reading: Direct,
+    source: Source | None,
+    log_reward: LogReward,
+    jacobian: bool,
+) -> Network:
+    """A network for `reading`, whose score has ∇ log r(x1(x)) added to that of `predict`."""
+
+    def net(x: Tensor, t: Tensor, **cond: Any) -> Tensor:
+        recording, now = torch.is_grad_enabled(), reading.interpolation.at(row_values("t", t, x))
+        with torch.inference_mode(False), torch.set_grad_enabled(jacobian or recording):
+            x = x.to(t.dtype, copy=True).requires_grad_(jacobian or x.requires_grad)
+            read = predict(x, _savable(t), map_leaves(_savable, cond))
+            with torch.enable_grad():
+                data = read.data.requires_grad_()
+                total = log_rewards(log_reward, data).sum()
+                if not total.requires_grad:
+                    raise ValueError(
+                        "log_reward has no gradient. Use rfkern.steer, which needs none."
+                    )
+                (gradient,) = torch.autograd.grad(
+                    total, x if jacobian else data, create_graph=recording, materialize_grads=True
+                )
+        gradient = gradient if source is None else source.covary(gradient)
+        # Data of unit variance has the Jacobian α/(α² + β²), which stands in for the network's.
+        over_alpha = gradient / (now.alpha if jacobian else now.alpha**2 + now.beta**2)
+        data, noise = (
+            read.data + now.beta**2 * over_alpha,
+            read.noise - now.alpha * now.beta * over_alpha,
+        )
+        return reading.output(data, noise, now)
+
+    return net
+
+
+def _savable(leaf: Any, path: str = "") -> Any:
+    """Autograd cannot save a tensor that was made under inference mode."""
+    compiling = torch.compiler.is_compiling()
+    return leaf.clone() if isinstance(leaf, Tensor) and (compiling or leaf.is_inference()) else leaf

@@ -1,0 +1,144 @@
+"""`tilt_by` and `steer`, on rewards whose tilted law is known."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import rfkern as rf
+from tests.support import SmallNet, each_interpolation, log_mean_reward, tilted
+
+F64 = {"dtype": torch.float64}
+AIM, ETA = torch.tensor([[-1.0, 2.0]], **F64), 0.7
+
+
+def log_reward(x):
+    return -ETA * (x - AIM.to(x)).square().sum(dim=1) / 2
+
+
+@each_interpolation
+@pytest.mark.parametrize(("jacobian", "std"), [(True, 0.5), (False, 1.0)])
+def test_tilt_by_is_exact_for_a_linear_reward_on_a_gaussian(x0, interpolation, jacobian, std):
+    def flow(mean):
+        return rf.GaussianMixture([1], [mean], std).flow(interpolation, "noise")
+
+    rewarded = flow([0.0, 0.0]).tilt_by(lambda x: x @ AIM[0], jacobian=jacobian)
+    exact, options = flow((std**2 * AIM[0]).tolist()), {"steps": [0.1, 0.4, 1], "method": rf.Heun()}
+    assert_close(rewarded.velocity(x0, 0.3), exact.velocity(x0, 0.3))
+    with torch.inference_mode():
+        assert_close(rf.sample(rewarded, x0, **options), rf.sample(exact, x0, **options))
+
+
+def test_tilt_by_follows_a_source_and_a_deformation(x0):
+    standard = rf.GaussianMixture([1], [[0.0, 0.0]], 0.25).flow()
+    source = torch.distributions.Normal(torch.zeros(2), 2.0)  # So the data's std is 0.5.
+    flow = rf.Flow(lambda x, t: 2 * standard.net(x / 2, t), source=source)
+    flow = flow.deform(lambda x, t: (1 + t) * x, lambda x, t: x / (1 + t))  # And now 1.
+    options = {"steps": rf.grids.uniform(20, 0.01), "method": rf.RK4()}
+    shift = rf.sample(flow.tilt_by(lambda x: x @ AIM[0]), x0, **options) - rf.sample(
+        flow, x0, **options
+    )
+    assert_close(shift, AIM.expand_as(shift), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("jacobian", [True, False])
+def test_tilt_by_raises_the_reward_and_leaves_the_weights_alone(jacobian):
+    net, cond = SmallNet(), {"y": torch.tensor([1])}
+    flow = rf.Flow(net).guide(2, null={"y": torch.tensor([0])})
+
+    def size(strength):
+        rewarded = flow.tilt_by(lambda x: -strength * x.square().sum(dim=1), jacobian=jacobian)
+        return rf.sample(rewarded, (64, 8), steps=10, seed=0, cond=cond).norm()
+
+    assert size(1) < size(0.3) < size(0)
+    assert all(weight.grad is None for weight in net.parameters())
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda x: x.sum(), "4 values, one a row"),
+        (lambda x: (x[:, 0] > 0).float(), "Use rfkern.steer"),
+    ],
+)
+def test_tilt_by_refuses_a_reward_that_it_cannot_use(mixture, reward, message):
+    with pytest.raises(ValueError, match=message):
+        rf.sample(mixture.flow().tilt_by(reward), (4, 2), steps=2)
+
+
+def errors(mixture, particles, steps, method):
+    """The RMS errors, over 8 problems, of the tilted mean and of the log normaliser."""
+    options = {"particles": particles, "steps": steps, "method": method, "seed": 0}
+    steered = rf.steer(mixture.flow(**F64), (8, 2), log_reward, **options)
+    exact = tilted(mixture, AIM, ETA)
+    means = (steered.weights[:, :, None] * steered.samples).sum(dim=1)
+    misses = (
+        means - exact.weights @ exact.means,
+        steered.log_mean_reward - log_mean_reward(mixture, AIM, ETA),
+    )
+    return [miss.square().mean().sqrt() for miss in misses]
+
+
+@pytest.mark.parametrize("method", [rf.Ancestral(), rf.Langevin(rf.Multistep(), 0.005)], ids=type)
+def test_steer_converges_to_the_tilted_law_and_its_normaliser(mixture, method):
+    coarse, fine = errors(mixture, 40, 8, method), errors(mixture, 4000, 120, method)
+    for before, after in zip(coarse, fine, strict=True):
+        assert after < min(0.05, before / 3)
+
+
+def test_with_no_resampling_it_is_importance_sampling(mixture, target):
+    flow, options = (
+        mixture.flow(device=target.device, **F64),
+        {"steps": 4, "method": rf.Ancestral(), "seed": 3},
+    )
+    steered = rf.steer(
+        flow, (2, 2), log_reward, particles=5, threshold=0, backend=target.backend, **options
+    )
+    plain = target.sample(flow, (10, 2), **options)
+    values = log_reward(plain).view(2, 5)
+    assert_close(steered.samples.cpu(), plain.view(2, 5, 2))
+    assert_close(steered.weights.cpu(), values.softmax(dim=1))
+    assert_close(steered.log_mean_reward.cpu(), values.logsumexp(dim=1) - math.log(5))
+    assert_close(
+        steered.effective_sizes[:, -1].cpu(), 1 / values.softmax(dim=1).square().sum(dim=1)
+    )
+    assert steered.effective_sizes.shape == (2, 5)
+
+
+def test_problems_in_one_batch_are_each_what_they_are_alone(mixture, target):
+    inner = mixture.flow()
+    flow = target.flow(lambda x, t, y: inner.net(x, t) + y, **F64)
+    options = {"particles": 30, "steps": 6, "threshold": 1, "backend": target.backend}
+    shifts = torch.randn(3, 2, **F64)
+    together = rf.steer(flow, (3, 2), log_reward, seed=[4, 5, 6], cond={"y": shifts}, **options)
+    alone = rf.steer(flow, (1, 2), log_reward, seed=[5], cond={"y": shifts[1:2]}, **options)
+    assert_close([part[1:2] for part in together], list(alone))
+
+
+def test_a_hard_constraint_gives_the_probability_of_meeting_it():
+    flow = rf.GaussianMixture([1], [[0.0]], 1.0).flow()
+    steered = rf.steer(
+        flow, (1, 1), lambda x: (x[:, 0] > 1).float().log(), particles=20_000, steps=200, seed=0
+    )
+    assert steered.log_mean_reward.exp().item() == pytest.approx(0.1587, abs=0.012)
+    assert (steered.samples[steered.weights > 0] > 1).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"particles": 0}, "particles must be from 1"),
+        ({"method": rf.Heun()}, "needs a stochastic method"),
+        ({"log_reward": lambda x: x}, "one a row"),
+        ({"log_reward": lambda x: x[:, 0] * math.nan}, "returned NaN"),
+        ({"log_reward": lambda x: x[:, 0] - math.inf}, "rules out every particle of problem 0"),
+    ],
+)
+def test_steer_says_what_is_wrong(mixture, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        rf.steer(
+            mixture.flow(),
+            (2, 2),
+            **{"log_reward": log_reward, "particles": 4, "steps": 3} | arguments,
+        )
