@@ -137,7 +137,8 @@ def _row(
 def _captured_step(kind: str, shape: tuple[int, ...], settings: Settings) -> dict[str, object]:
     """What one more step adds to a graph, apart from the fixed cost of a call."""
     x, output = torch.randn(2, *shape, device=settings.device)
-    flow, runs = rf.Flow(lambda x, t: output), {}
+    flow = rf.Flow(lambda x, t: output)
+    runs: dict[str, Run] = {}
     for steps in (8, 64):
         sampler = partial(rf.Sampler, flow, steps=steps, method=KINDS[kind][2], compile="graph")
         loops: dict[str, Loop] = {

@@ -32,7 +32,8 @@ def _take_copies(forms: list[Form]) -> list[tuple[Form, Form, float]]:
     if len(forms) < 2:
         return []
     own = {f: {k: w for k, w in f.terms.items() if k != record.ON_TARGET} for f in forms}
-    copies, kept = [], []
+    copies = []
+    kept: list[Form] = []
     # The larger is kept, so that no rounding error is multiplied.
     for form in sorted(forms, key=lambda f: -max(map(abs, own[f].values()), default=0)):
         for original in kept:

@@ -29,7 +29,7 @@ from .networks import (
 )
 from .per_row import PerRow, parse_per_row
 from .prediction import Prediction, affine_prediction, deformed_prediction
-from .readings import MARGIN, Direct, Oracle, Reading, Span
+from .readings import Direct, Oracle, Reading, Span
 from .reward import LogReward, rewarded
 from .scalars import Scalar, checked_number, checked_time
 from .source import Source
@@ -184,10 +184,6 @@ class Flow:
         if not callable(log_reward):
             raise TypeError(f"log_reward must be a function, not {type(log_reward).__name__}.")
         span, by = self.reading.span, self.deformation
-        if jacobian:  # The gradient is divided by α.
-            span = span._replace(
-                start=max(span.start, float(self.interpolation.time_of(MARGIN, 1.0)))
-            )
         reward = log_reward if by is None else lambda data: log_reward(by.push(data, 1.0))
         reading = Direct(self.interpolation, "v", span)
         net = rewarded(self._with(deformation=None).predict, reading, self.source, reward, jacobian)

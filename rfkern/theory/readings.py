@@ -38,7 +38,7 @@ PREDICTIONS: dict[str, Callable[[Point], tuple[Scalar, Scalar]]] = {
 }
 
 # Where an end says nothing, stay this far from it, as a ratio of α and β.
-MARGIN = 0.01
+_MARGIN = 0.01
 _NEGLIGIBLE = 1e-6
 
 # A span's start is printed to three digits, and a grid may begin at what was printed.
@@ -136,7 +136,7 @@ class Direct(Reading):
     def warp(self, now: Point, eta: Scalar) -> Warp:
         first, last = (self.interpolation.at(0 * now.t + end).progress for end in (0.0, 1.0))
         if self.prediction in ("noise", "score"):
-            first = where(first < _NEGLIGIBLE, MARGIN / (1 + MARGIN), first)
+            first = where(first < _NEGLIGIBLE, _MARGIN / (1 + _MARGIN), first)
         return warp(self.interpolation, now, eta, (first, last))
 
     def _read(
@@ -163,8 +163,8 @@ class Direct(Reading):
         if self.limits is not None:
             return self.limits
         first, last = self.interpolation.points([0.0, 1.0])
-        start = 0.0 if self._says_something(first) else self.interpolation.time_of(MARGIN, 1.0)
-        stop = 1.0 if self._says_something(last) else self.interpolation.time_of(1.0, MARGIN)
+        start = 0.0 if self._says_something(first) else self.interpolation.time_of(_MARGIN, 1.0)
+        stop = 1.0 if self._says_something(last) else self.interpolation.time_of(1.0, _MARGIN)
         return Span(float(start), 1.0, float(stop))
 
     def _says_something(self, now: Point) -> bool:

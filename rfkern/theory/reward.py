@@ -10,10 +10,15 @@ from .cond import Cond, map_leaves
 from .networks import Network, row_values
 from .prediction import Prediction
 from .readings import Direct
+from .scalars import clamp
 from .source import Source
 
 # From a batch of data to one log reward for each row.
 LogReward: TypeAlias = Callable[[Tensor], Tensor]
+
+# A perfect network's Jacobian vanishes with α, but a real one's error does not. Dividing by a
+# smaller α than this share of β throws samples far off in the first step.
+_LEAST_RATIO = 0.2
 
 
 def log_rewards(log_reward: LogReward, x: Tensor) -> Tensor:
@@ -53,8 +58,12 @@ def rewarded(
                     total, x if jacobian else data, create_graph=recording, materialize_grads=True
                 )
         gradient = gradient if source is None else source.covary(gradient)
-        # Data of unit variance has the Jacobian α/(α² + β²), which stands in for the network's.
-        over_alpha = gradient / (now.alpha if jacobian else now.alpha**2 + now.beta**2)
+        if jacobian:
+            over_alpha = gradient / (
+                now.alpha + clamp(_LEAST_RATIO * now.beta - now.alpha, low=0.0)
+            )
+        else:  # Data of unit variance has the Jacobian α/(α² + β²), which stands in.
+            over_alpha = gradient / (now.alpha**2 + now.beta**2)
         data, noise = (
             read.data + now.beta**2 * over_alpha,
             read.noise - now.alpha * now.beta * over_alpha,

@@ -24,22 +24,23 @@ def test_tilt_by_is_exact_for_a_linear_reward_on_a_gaussian(x0, interpolation, j
         return rf.GaussianMixture([1], [mean], std).flow(interpolation, "noise")
 
     rewarded = flow([0.0, 0.0]).tilt_by(lambda x: x @ AIM[0], jacobian=jacobian)
-    exact, options = flow((std**2 * AIM[0]).tolist()), {"steps": [0.1, 0.4, 1], "method": rf.Heun()}
-    assert_close(rewarded.velocity(x0, 0.3), exact.velocity(x0, 0.3))
+    grid = rf.grids.matching([0.2, 0.4, 1], rf.Straight(), interpolation)
+    exact, options = flow((std**2 * AIM[0]).tolist()), {"steps": grid, "method": rf.Heun()}
+    assert_close(rewarded.velocity(x0, grid[1]), exact.velocity(x0, grid[1]))
     with torch.inference_mode():
         assert_close(rf.sample(rewarded, x0, **options), rf.sample(exact, x0, **options))
 
 
 def test_tilt_by_follows_a_source_and_a_deformation(x0):
-    standard = rf.GaussianMixture([1], [[0.0, 0.0]], 0.25).flow()
-    source = torch.distributions.Normal(torch.zeros(2), 2.0)  # So the data's std is 0.5.
-    flow = rf.Flow(lambda x, t: 2 * standard.net(x / 2, t), source=source)
-    flow = flow.deform(lambda x, t: (1 + t) * x, lambda x, t: x / (1 + t))  # And now 1.
-    options = {"steps": rf.grids.uniform(20, 0.01), "method": rf.RK4()}
-    shift = rf.sample(flow.tilt_by(lambda x: x @ AIM[0]), x0, **options) - rf.sample(
-        flow, x0, **options
-    )
-    assert_close(shift, AIM.expand_as(shift), atol=0.01, rtol=0)
+    def flow(mean):
+        """To N(mean, I), as a quarter of it doubled by the source and again by the map."""
+        standard = rf.GaussianMixture([1], mean / 4, 0.25).flow()
+        source = torch.distributions.Normal(torch.zeros(2), 2.0)
+        doubled = rf.Flow(lambda x, t: 2 * standard.net(x / 2, t), source=source)
+        return doubled.deform(lambda x, t: (1 + t) * x, lambda x, t: x / (1 + t))
+
+    rewarded, options = flow(0 * AIM).tilt_by(lambda x: x @ AIM[0]), {"steps": [0.2, 0.5, 1]}
+    assert_close(rf.sample(rewarded, x0, **options), rf.sample(flow(AIM), x0, **options))
 
 
 @pytest.mark.parametrize("jacobian", [True, False])
