@@ -10,6 +10,7 @@ BENCHMARKS = {
     "step": "time per step with a network that costs nothing",
     "sample": "whole trajectories of real networks, with random weights",
     "accuracy": "error against network calls",
+    "rewards": "how near tilt_by and steer come to the tilted law",
 }
 
 # glibc otherwise returns each large temporary to the system, which costs the peers up to 3.6×.
