@@ -9,7 +9,8 @@ from . import diffusers, grids, ops
 from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
 from .features.sampling import invert, sample, trajectory
-from .features.steering import Steered, steer
+from .features.steering import steer
+from .features.swarm import Steered
 from .runtime.failure import NonFiniteError
 from .runtime.pending import Pending
 from .runtime.rehearsal import CaptureError

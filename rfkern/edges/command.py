@@ -1,6 +1,7 @@
 """The `rfkern` command."""
 
 import argparse
+import re
 import sys
 from collections.abc import Sequence
 
@@ -23,9 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument(
             "--traceback", action="store_true", help="show where an error came from"
         )
-    # argparse would take a list that starts with a negative number, as in `--eta -1,0`, for a flag.
-    words = "\0".join(sys.argv[1:] if argv is None else argv).replace("--eta\0", "--eta=")
-    arguments = parser.parse_args(words.split("\0") if words else [])
+    # argparse would take `-1,0` for a flag, but not once it has a space in it.
+    words = [
+        re.sub(r"^(-[\d.]+[,e].*)", r"\1 ", w) for w in (sys.argv[1:] if argv is None else argv)
+    ]
+    arguments = parser.parse_args(words)
     try:
         return _COMMANDS[arguments.command][0].run(arguments)
     except (ValueError, TypeError, OSError, ImportError, FloatingPointError) as error:

@@ -14,10 +14,13 @@ def open_image(path: Path) -> Image.Image:
     try:
         with Image.open(path.expanduser()) as file:
             image = ImageOps.exif_transpose(file)
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"{path}: {error}") from error
-    if image.mode.startswith("I;16"):  # Converting would clip it to white, not scale it.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{path} cannot be read as an image: {error}") from error
+    if image.mode[0] in "IF":  # 16 bits or floats, which converting would clip and not scale.
+        levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
+        if not 0 <= levels.min() <= levels.max() <= 1:
+            raise ValueError(f"{path} has values past white or black. Save it with 8 or 16 bits.")
+        image = Image.fromarray(np.round(255 * levels).astype(np.uint8))
     layer = image.convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")
 

@@ -17,7 +17,8 @@ from torch import Tensor
 from ..features.sampler import Sampler
 from ..kernels.backends import NAMES, backend_for, instruction_set
 from ..theory import methods
-from ..theory.networks import DTYPES
+from ..theory.flow import Flow
+from ..theory.networks import DTYPES, innermost
 from . import images, pictures
 from .models import load_model
 
@@ -62,7 +63,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shape", type=shape, help="of one sample, such as 3,32,32")
     parser.add_argument("--toward", type=Path, metavar="IMAGE", help="tilt the samples toward this")
     parser.add_argument(
-        "--eta", type=etas, help="the tilt's strengths, a row for each; by default 0,0.01,0.1,1"
+        "--eta",
+        type=etas,
+        nargs="+",
+        action="extend",
+        help="the tilt's strengths, a row for each; by default 0,0.01,0.1,1",
     )
     parser.add_argument("--device", type=device, help="by default a GPU if there is one")
     parser.add_argument("--dtype", choices=_DTYPES)
@@ -80,7 +85,7 @@ def shape(text: str) -> tuple[int, ...]:
 
 
 def etas(text: str) -> list[float]:
-    return [float(part) for part in re.split(r"[,;\s]+", text.strip("()[], "))]
+    return [float(part) for part in re.split(r"[,;\s]+", text.strip("()[], ")) if part]
 
 
 def device(text: str) -> torch.device:
@@ -97,19 +102,21 @@ def run(arguments: argparse.Namespace) -> int:
     reference = None if arguments.toward is None else images.open_image(arguments.toward)
 
     flow = load_model(arguments.model, _DTYPES.get(arguments.dtype), arguments.device)
-    one = arguments.shape or getattr(flow.net, "sample_shape", None)
+    one = arguments.shape or getattr(innermost(flow.net), "sample_shape", None)
     if one is None:
         raise ValueError(
             "The model does not say what shape a sample has. Pass --shape, such as 3,32,32."
         )
     method = METHODS[arguments.method]
-    sampler = Sampler(flow, steps=arguments.steps, method=method, backend=arguments.backend)
+    sampler_of = partial(Sampler, steps=arguments.steps, method=method, backend=arguments.backend)
 
     began = time.perf_counter()
     if reference is not None:
-        samples, picture, note = _toward(sampler, images.as_sample(reference, one), arguments)
+        samples, picture, note = _toward(
+            flow, sampler_of, images.as_sample(reference, one), arguments
+        )
     else:
-        samples, picture, note = _plain(sampler, tuple(one), arguments)
+        samples, picture, note = _plain(sampler_of(flow), tuple(one), arguments)
     seconds = time.perf_counter() - began
     picture().save(output)
 
@@ -147,20 +154,22 @@ def _plain(sampler: Sampler, one: tuple[int, ...], arguments: argparse.Namespace
     return samples, partial(pictures.sheet, samples), ""
 
 
-def _toward(sampler: Sampler, target: Tensor, arguments: argparse.Namespace) -> Drawn:
+def _toward(
+    flow: Flow, sampler_of: Callable[[Flow], Sampler], target: Tensor, arguments: argparse.Namespace
+) -> Drawn:
     """A row for each η, which begins with the target. A column shares its noise."""
-    strengths, count = arguments.eta or [0, 0.01, 0.1, 1], arguments.count or 8
-    samples = sampler(
+    strengths = [eta for given in arguments.eta or () for eta in given] or [0, 0.01, 0.1, 1]
+    count = arguments.count or 8
+    samples = sampler_of(flow.tilt(target, [eta for eta in strengths for _ in range(count)]))(
         (len(strengths) * count, *target.shape[1:]),
         seed=[(arguments.seed + column) % 2**64 for column in range(count)] * len(strengths),
-        tilt=(target, [eta for eta in strengths for _ in range(count)]),
         progress=sys.stderr.isatty(),
     )
     rows = samples.float().cpu().unflatten(0, (-1, count))
     tiles = torch.cat([target.expand_as(rows[:, :1]), rows], dim=1).flatten(0, 1)
     distances = (rows - target).square().flatten(1).mean(dim=1).sqrt()
     note = "".join(
-        f"eta {eta:<6g}RMS distance {distance:.3f} from the image\n"
+        f"eta {eta:<5g} RMS distance {distance:.3f} from the image\n"
         for eta, distance in zip(strengths, distances, strict=True)
     )
     return samples, partial(pictures.sheet, tiles, count + 1), note

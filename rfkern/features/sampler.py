@@ -20,7 +20,7 @@ from ..runtime.schedule import Route, schedule_for
 from ..runtime.seeds import Seed
 from ..runtime.untraced import untraced
 from ..theory.cond import Cond
-from ..theory.flow import Flow
+from ..theory.flow import Flow, check_flow
 from ..theory.methods import Method, NaturalEuler
 from ..theory.methods.base import check_method
 from ..theory.networks import check_state, state_dtype
@@ -63,10 +63,7 @@ class Sampler:
         compile: Compile = False,
         max_graphs: int = 32,
     ) -> None:
-        if not isinstance(flow, Flow):
-            raise TypeError(
-                f"flow must be a Flow, not {type(flow).__name__}. Use rfkern.Flow(net)."
-            )
+        check_flow(flow)
         check_method(method)
         check_name(backend)
         if not (isinstance(compile, bool) or compile == "graph"):

@@ -1,7 +1,7 @@
 """Sequential Monte Carlo: sample π1(x)·r(x) for a reward with no gradient."""
 
-import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,26 +11,22 @@ from ..runtime.request import Start, Varying, parse_start
 from ..runtime.seeds import Seed, parse_seed
 from ..runtime.untraced import untraced
 from ..theory.cond import Cond, map_leaves, per_row
-from ..theory.flow import Flow
+from ..theory.devices import Resident
+from ..theory.flow import Flow, check_flow
+from ..theory.guidance import Guidance
 from ..theory.methods import Ancestral, Method
-from ..theory.reward import LogReward, log_rewards
+from ..theory.reward import LogReward, check_reward
 from ..theory.scalars import checked_number
+from ..theory.source import Source
 from ..theory.steps import Steps, parse_count
+from ..theory.tilt import Tilt
 from .ops import noise
 from .sampler import Sampler
+from .swarm import Steered, Swarm
 
 _ANCESTRAL = Ancestral()
 # Odd constants that keep the seeds of particles, and of resampling, clear of those that users type.
 _PARTICLE_STRIDE, _RESAMPLING = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
-
-
-class Steered(NamedTuple):
-    """Weighted particles for each problem."""
-
-    samples: Tensor  # (problems, particles, *sample shape)
-    weights: Tensor  # (problems, particles); each problem's add up to 1.
-    effective_sizes: Tensor  # (problems, network calls + 1); the last is that of `weights`.
-    log_mean_reward: Tensor  # (problems,): an estimate of log E[r(X1)].
 
 
 @untraced
@@ -55,33 +51,29 @@ def steer(
     Args:
         start: A shape or a state, as for `sample`. Each row is a problem of its own.
         log_reward: From a batch of problems × particles rows, problem by problem, to a value for
-            each. −inf rules a sample out.
+            each. −inf rules a sample out. It gets the state's precision, as `tilt_by`'s does.
         particles: For each problem.
         method: A stochastic one, so that copies of a particle part again.
         seed: One for the batch, or one for each problem.
         cond: With one entry for each problem, or shared.
         threshold: Resample when the effective size falls below this share of `particles`.
     """
-    if not callable(log_reward):
-        raise TypeError(f"log_reward must be a function, not {type(log_reward).__name__}.")
+    check_reward(log_reward)
     count, threshold = (
         parse_count(particles, "particles"),
         checked_number("threshold", threshold, 0, 1),
     )
-    sampler = Sampler(flow, steps=steps, method=method, backend=backend)
     state, (problems, *one) = parse_start(start)
+    check_flow(flow)
+    flow = _for_particles(flow, problems, count, 1 + len(one))
+    sampler = Sampler(flow, steps=steps, method=method, backend=backend)
     device, key = flow.placement(state)[1], parse_seed(seed, problems)
-
-    def repeated(leaf: Any, path: str = "") -> Any:
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return leaf[:, None].expand(-1, count, *leaf.shape[1:]).flatten(0, 1)
 
     keys = key
     if isinstance(key, Tensor) and len(key) == problems:
         keys = (key[:, None] + _PARTICLE_STRIDE * torch.arange(count, device=key.device)).flatten()
-    rows = (problems * count, *one) if state is None else repeated(state)
-    cond = map_leaves(repeated, per_row(cond, problems, device))
+    rows = (problems * count, *one) if state is None else _repeated(state, count)
+    cond = map_leaves(lambda leaf, _: _repeated(leaf, count), per_row(cond, problems, device))
     request = sampler._request(rows, Varying(keys, cond), weighed=True)
     plan = request.schedule.plan
     if plan.calls > 1 and not plan.stochastic:
@@ -90,64 +82,45 @@ def steer(
     normals = noise(
         (problems, plan.calls), seed=key ^ _RESAMPLING, dtype=torch.float64, device=device
     )
-    swarm = _Swarm(log_reward, count, threshold, torch.special.ndtr(normals))
+    swarm = Swarm(log_reward, count, threshold, torch.special.ndtr(normals))
+    signals = _signals(flow, request.schedule.times)
     as_data = (lambda x: x) if (by := flow.deformation) is None else (lambda x: by.push(x, 1.0))
-    request.hosts[Action.WEIGH] = lambda _, data: swarm.advance(as_data(data))
+    request.hosts[Action.WEIGH] = lambda step, data: swarm.advance(as_data(data), signals[step])
     samples = sampler._sample(request, progress, grad=False)
     with torch.no_grad():
         return swarm.finish(samples)
 
 
-class _Swarm:
-    """Each weight is a ratio of the rewards at two calls, so their product is the last reward."""
+def _signals(flow: Flow, times: Sequence[float]) -> list[float]:
+    inner = times if flow.deformation is None else list(map(flow.deformation.inner_time, times))
+    points = flow.interpolation.points(inner)
+    return [float(now.alpha**2 / (now.alpha**2 + now.beta**2)) for now in points]
 
-    def __init__(
-        self, log_reward: LogReward, count: int, threshold: float, uniforms: Tensor
-    ) -> None:
-        self._log_reward, self._threshold, self._uniforms = log_reward, threshold, uniforms
-        self._counted = uniforms.new_zeros(len(uniforms), count)  # The log reward weighed so far.
-        self._log_weights = torch.full_like(self._counted, -math.log(count))
-        self._log_mean = uniforms.new_zeros(len(uniforms))
-        self._sizes: list[Tensor] = []
 
-    def advance(self, data: Tensor) -> Tensor:
-        """Weigh a prediction, and return the row that each row is to go on from."""
-        values = self._rewards(data)
-        # A prediction is only a guide: one that is ruled out may yet lead to a sample that is not.
-        weights = self._weigh(values.where(values.isfinite(), self._counted))
-        problems, count = weights.shape
-        own = torch.arange(count, device=weights.device)
-        spokes = (own + self._uniforms[:, len(self._sizes) - 1, None]) / count
-        drawn = torch.searchsorted(weights.cumsum(dim=1), spokes).clamp(max=count - 1)
-        due = (self._sizes[-1] < self._threshold * count)[:, None]
-        ancestors = drawn.where(due, own)
-        self._counted = self._counted.gather(1, ancestors)
-        self._log_weights = self._log_weights.masked_fill(due, -math.log(count))
-        return (ancestors + count * torch.arange(problems, device=own.device)[:, None]).flatten()
+def _for_particles(flow: Flow, problems: int, count: int, dimensions: int) -> Flow:
+    """The flow with each value that it has for a problem repeated for the problem's particles."""
 
-    def finish(self, samples: Tensor) -> Steered:
-        values = self._rewards(
-            samples.to(torch.promote_types(samples.dtype, torch.float32), copy=True)
-        )
-        for problem in (~(values < math.inf).all(dim=1)).nonzero()[:1].flatten().tolist():
-            raise ValueError(f"log_reward returned NaN or +inf for a sample of problem {problem}.")
-        for problem in (values == -math.inf).all(dim=1).nonzero()[:1].flatten().tolist():
-            raise ValueError(
-                f"log_reward rules out every particle of problem {problem}. "
-                "Use more particles, or a reward that falls off gradually."
-            )
-        weights = self._weigh(values)
-        sizes = torch.stack(self._sizes, dim=1)
-        return Steered(samples.unflatten(0, weights.shape), weights, sizes, self._log_mean)
+    def repeat(leaf: Any, path: str = "") -> Any:
+        own = isinstance(leaf, Tensor) and leaf.shape[:1] == (problems,) and problems > 1
+        return _repeated(leaf, count) if own else leaf
 
-    def _rewards(self, x: Tensor) -> Tensor:
-        return log_rewards(self._log_reward, x).to(self._counted).view_as(self._counted)
+    changes: dict[str, Any] = {}
+    if (guidance := flow.guidance) is not None:
+        null = map_leaves(repeat, guidance.null)
+        changes["guidance"] = Guidance(repeat(guidance.scale), null, guidance.always)
+    if (tilt := flow.tilted) is not None:
+        changes["tilted"] = Tilt(repeat(tilt.target), repeat(tilt.eta))
+    if (
+        (source := flow.source) is not None
+        and source.mean.value.ndim == dimensions
+        and not source.dense
+    ):
+        mean, factor = (Resident(repeat(part.value)) for part in (source.mean, source.factor))
+        changes["source"] = Source(mean, factor, False, source.kind)
+    return flow._with(**changes) if changes else flow
 
-    def _weigh(self, values: Tensor) -> Tensor:
-        log_weights = self._log_weights + values - self._counted
-        total = log_weights.logsumexp(dim=1)
-        self._log_mean = self._log_mean + total
-        self._counted, self._log_weights = values, log_weights - total[:, None]
-        weights = self._log_weights.exp()
-        self._sizes.append(1 / weights.square().sum(dim=1))
-        return weights
+
+def _repeated(leaf: Any, count: int) -> Any:
+    if not isinstance(leaf, Tensor):
+        return leaf
+    return leaf[:, None].expand(-1, count, *leaf.shape[1:]).flatten(0, 1)

@@ -11,7 +11,7 @@ from ..theory.interpolations import Interpolation, Straight
 from ..theory.networks import check_state, state_dtype
 from ..theory.readings import Direct, Oracle
 from ..theory.scalars import Scalar, checked_number, checked_time
-from ..theory.tilt import Tilt
+from ..theory.tilt import check_target
 from .combining import as_number, combine, is_on_hand, number_column, time_column
 
 _STRAIGHT = Straight()
@@ -32,10 +32,8 @@ def tilt_input(
     `target` has a first dimension of 1 or one entry a row. `t` and `eta` are each a number or one
     a row. The time is a number if both are, and else a tensor of one value a row.
     """
-    reading, (t, eta), (on_x, _, on_target) = (
-        Direct(interpolation, prediction),
-        *_scalars(x, t, eta),
-    )
+    reading = Direct(interpolation, prediction)
+    t, eta, (on_x, _, on_target) = _scalars(x, t, eta)
     warp = reading.warp(interpolation.at(t), eta)
     a, _, b = warp.input(on_x, on_target)
     time = warp.there.t
@@ -56,10 +54,8 @@ def tilt_output(
 ) -> Tensor:
     """What the tilted flow's network would return at (x, t), from the `output` at `tilt_input`."""
     check_state("output", output)
-    reading, (t, eta), (on_x, on_output, on_target) = (
-        Direct(interpolation, prediction),
-        *_scalars(x, t, eta),
-    )
+    reading = Direct(interpolation, prediction)
+    t, eta, (on_x, on_output, on_target) = _scalars(x, t, eta)
     now = interpolation.at(t)
     if not isinstance(t, Tensor):
         reading.check_call(t)
@@ -71,18 +67,18 @@ def tilt_output(
     return combine(known, output, 0 * b + 1, b, None, backend).to(x.dtype)
 
 
-def _scalars(x: Tensor, t: Scalar, eta: Scalar) -> tuple[tuple[Scalar, Scalar], Any]:
+def _scalars(x: Tensor, t: Scalar, eta: Scalar) -> tuple[Scalar, Scalar, Any]:
     """t and η, as numbers or as tensors, and a basis for (x, output, target) to go with them."""
     check_state("x", x)
     if is_on_hand(t) and is_on_hand(eta):
-        numbers = checked_time("t", as_number(t)), checked_number("eta", as_number(eta), -math.inf)
-        return numbers, np.eye(3)
+        strength = checked_number("eta", as_number(eta), -math.inf)
+        return checked_time("t", as_number(t)), strength, np.eye(3)
     now = time_column("t", t, x)
     basis = torch.eye(3, dtype=now.dtype, device=x.device)[:, :, None]
-    return (now, number_column("eta", eta, x)), basis
+    return now, number_column("eta", eta, x), basis
 
 
 def _expanded(target: Tensor, x: Tensor) -> Tensor:
     check_state("target", target)
-    Tilt(target, 0.0).check_fit(x.shape)
+    check_target(target, x.shape)
     return target.expand_as(x)

@@ -84,7 +84,7 @@ class Form:
             "clipping or a mask, belongs in the network or in a callback."
         )
 
-    __rsub__ = __rtruediv__ = __pow__ = __abs__ = _refuse
+    __rsub__ = __rtruediv__ = __pow__ = __abs__ = clamp = clip = where = _refuse
 
 
 Terms: TypeAlias = dict[int | Form, float]

@@ -112,7 +112,9 @@ def make_request(
 def _scale(flow: Flow, guidance: PerRow | None, rows: int) -> float | Tensor | None:
     if flow.guidance is None:
         if guidance is not None:
-            raise ValueError("guidance replaces a guided flow's scale. Call flow.guide(...) first.")
+            raise ValueError(
+                "guidance replaces the scale of flow.guide(...), which must come after any tilt_by."
+            )
         return None
     scale = flow.guidance.scale if guidance is None else parse_per_row("guidance", guidance)
     check_rows("scale" if guidance is None else "guidance", scale, rows)

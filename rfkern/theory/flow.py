@@ -30,7 +30,7 @@ from .networks import (
 from .per_row import PerRow, parse_per_row
 from .prediction import Prediction, affine_prediction, deformed_prediction
 from .readings import Direct, Oracle, Reading, Span
-from .reward import LogReward, rewarded
+from .reward import LogReward, check_reward, differentiable, rewarded
 from .scalars import Scalar, checked_number, checked_time
 from .source import Source
 from .tilt import Tilt
@@ -177,16 +177,18 @@ class Flow:
     def tilt_by(self, log_reward: LogReward, *, jacobian: bool = True) -> "Flow":
         """Approximately the flow to the data law times r(x): the gradient of log r(x1) is added.
 
+        Guidance and tilts made before this become part of the new flow's network, and are fixed.
+
         Args:
             log_reward: From a batch of data to a value for each row, written in torch.
             jacobian: Differentiate through the network too, for one backward pass a call.
         """
-        if not callable(log_reward):
-            raise TypeError(f"log_reward must be a function, not {type(log_reward).__name__}.")
+        check_reward(log_reward)
         span, by = self.reading.span, self.deformation
         reward = log_reward if by is None else lambda data: log_reward(by.push(data, 1.0))
         reading = Direct(self.interpolation, "v", span)
-        net = rewarded(self._with(deformation=None).predict, reading, self.source, reward, jacobian)
+        inner = self._with(deformation=None, net=differentiable(self.net) if jacobian else self.net)
+        net = rewarded(inner.predict, reading, self.source, reward, jacobian)
         absorbed = dict.fromkeys(["time", "guidance", "tilted"])
         return self._with(net=wrapping(self.net, net), reading=reading, **absorbed)
 
@@ -256,3 +258,8 @@ class Flow:
             std = 1.0 if self.source is None else self.source.kind.std or 1.0
             oracle = oracle._replace(eta=eta * std**2, target=lambda: target)
         return affine_prediction(*self.reading.endpoints(oracle, x, now), now, self.source)
+
+
+def check_flow(flow: object) -> None:
+    if not isinstance(flow, Flow):
+        raise TypeError(f"flow must be a Flow, not {type(flow).__name__}. Use rfkern.Flow(net).")

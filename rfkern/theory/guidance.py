@@ -90,7 +90,11 @@ class _Same:
 
 def _stack(cond: Any, null: Any, path: str) -> Any:
     null = cond if null is _Same else null
+    if isinstance(cond, Tensor) and isinstance(null, int | float):
+        null = torch.full_like(cond, null, dtype=torch.result_type(cond, null))
     if isinstance(cond, Tensor) and isinstance(null, Tensor) and cond.shape == null.shape:
+        if null.is_floating_point() and not cond.is_floating_point():
+            raise TypeError(f"null{path} is {null.dtype}, but cond{path} is {cond.dtype}.")
         return torch.cat([cond, null.to(cond.dtype)])
     held, replacing = children(cond), children(null)
     if held is not None and replacing is not None:
@@ -104,7 +108,7 @@ def _stack(cond: Any, null: Any, path: str) -> Any:
         return cond
     raise ValueError(
         f"null{path} is {_describe(null)} and cond{path} is {_describe(cond)}. Both branches share "
-        "one network call, so they must be tensors of one shape a row: pad the shorter."
+        "one network call, so they must be alike: tensors of one shape a row, padded if need be."
     )
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .devices import Resident
-from .scalars import Scalar, clamp, divide, keep_number, library, root
+from .scalars import Scalar, clamp, divide, keep_number, library, root, where
 
 
 class Point(NamedTuple):
@@ -162,7 +162,10 @@ class Tabulated(_UnitCircle):
 
     def timestep(self, t: Scalar) -> Scalar:
         """The schedule's own time, n = N(1 − t) − 1, never below 0."""
-        return clamp(self._size * (1 - t) - 1, low=0.0)
+        n = clamp(self._size * (1 - t) - 1, low=0.0)
+        # A network that truncates n must get 399, and not the 398.99997 of a float32 time.
+        whole = library(n).floor(n + 0.5)
+        return where(abs(n - whole) < 2e-7 * self._size, 1.0 * whole, n)
 
     def _segment(self, index: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The segment that `index` falls in: its number, and log α at its two ends."""

@@ -21,7 +21,7 @@ def parse_per_row(name: str, values: PerRow) -> Scalar:
     tensor = (
         values
         if isinstance(values, Tensor)
-        else torch.tensor(values, dtype=torch.float64, device="cpu")
+        else torch.from_numpy(np.array(values, dtype=np.float64))
     )
     if tensor.numel() != 1 and tensor.numel() != len(tensor):
         raise ValueError(f"{name} must be a number or one a row, not shape {tuple(tensor.shape)}.")

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .cond import Cond, map_leaves
-from .networks import Network, row_values
+from .networks import Network, row_values, wrapping
 from .prediction import Prediction
 from .readings import Direct
 from .scalars import clamp
@@ -21,16 +22,44 @@ LogReward: TypeAlias = Callable[[Tensor], Tensor]
 _LEAST_RATIO = 0.2
 
 
+def check_reward(log_reward: object) -> None:
+    if not callable(log_reward):
+        raise TypeError(f"log_reward must be a function, not {type(log_reward).__name__}.")
+
+
 def log_rewards(log_reward: LogReward, x: Tensor) -> Tensor:
     values = log_reward(x)
+    if isinstance(values, list | tuple | np.ndarray):
+        values = torch.from_numpy(np.array(values, dtype=np.float64))
     if not isinstance(values, Tensor) or values.shape not in ((len(x),), (len(x), 1)):
         found = (
             f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
         )
-        raise ValueError(
-            f"log_reward must return a tensor of {len(x)} values, one a row, not {found}."
-        )
+        raise ValueError(f"log_reward must return {len(x)} values, one a row, not {found}.")
     return values.flatten()
+
+
+def differentiable(net: Network) -> Network:
+    """Refuses an output with no graph, whose Jacobian would silently count as 0."""
+
+    def checked(x: Tensor, t: Tensor, **cond: Any) -> Tensor:
+        output = net(x, t, **cond)
+        if isinstance(output, Tensor) and not output.requires_grad:
+            raise ValueError(
+                "tilt_by differentiates the network, but its output has no gradient. "
+                "Take it out of torch.no_grad(), or pass jacobian=False."
+            )
+        return output
+
+    return wrapping(net, checked)
+
+
+def _gradient(total: Tensor, x: Tensor, recording: bool) -> Tensor:
+    if total.requires_grad:
+        (gradient,) = torch.autograd.grad(total, x, create_graph=recording, allow_unused=True)
+        if gradient is not None:
+            return gradient
+    raise ValueError("log_reward has no gradient in x. Use rfkern.steer, which needs none.")
 
 
 def rewarded(
@@ -50,13 +79,7 @@ def rewarded(
             with torch.enable_grad():
                 data = read.data.requires_grad_()
                 total = log_rewards(log_reward, data).sum()
-                if not total.requires_grad:
-                    raise ValueError(
-                        "log_reward has no gradient. Use rfkern.steer, which needs none."
-                    )
-                (gradient,) = torch.autograd.grad(
-                    total, x if jacobian else data, create_graph=recording, materialize_grads=True
-                )
+                gradient = _gradient(total, x if jacobian else data, recording)
         gradient = gradient if source is None else source.covary(gradient)
         if jacobian:
             over_alpha = gradient / (

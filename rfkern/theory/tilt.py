@@ -57,6 +57,14 @@ def warp(path: Interpolation, now: Point, eta: Scalar, reach: tuple[Scalar, Scal
     return Warp(now, there, kept, pull, sharpened)
 
 
+def check_target(target: Tensor, shape: torch.Size) -> None:
+    if target.shape[1:] != shape[1:] or len(target) not in (1, shape[0]):
+        raise ValueError(
+            f"target has shape {tuple(target.shape)}, but needs {(1, *shape[1:])} "
+            f"(shared) or {tuple(shape)} (one entry a row)."
+        )
+
+
 @dataclass(frozen=True, eq=False)
 class Tilt:
     target: Tensor
@@ -70,16 +78,14 @@ class Tilt:
             raise ValueError("target must be finite.")
         strength = parse_per_row("eta", eta)
         if isinstance(strength, Tensor):  # The planner needs the values.
-            strength = parse_per_row("eta", strength.detach().to("cpu", torch.float64))
+            if strength.requires_grad:
+                raise ValueError("There is no gradient in eta. Detach it, or use rfkern.ops.")
+            strength = parse_per_row("eta", strength.to("cpu", torch.float64))
         return cls(target.clone(), strength)
 
     def check_fit(self, shape: torch.Size) -> None:
         check_rows("eta", self.eta, shape[0])
-        if self.target.shape[1:] != shape[1:] or len(self.target) not in (1, shape[0]):
-            raise ValueError(
-                f"target has shape {tuple(self.target.shape)}, but needs {(1, *shape[1:])} "
-                f"(shared) or {tuple(shape)} (one entry a row)."
-            )
+        check_target(self.target, shape)
 
     def placed(self, x: Tensor) -> tuple[Scalar, Tensor]:
         """η and the target, to broadcast with `x`."""

@@ -56,11 +56,21 @@ def test_samples_that_are_not_images_are_drawn_too(shape):
     assert Image.open("samples.png").getextrema() == ((255, 255),) * 3
 
 
-def test_toward_draws_a_row_for_each_eta(capsys):
+@pytest.mark.parametrize("etas", ["-1,0,1e4", "-1, 0, 1e4", "-1 0 --eta 1e4"])
+def test_toward_draws_a_row_for_each_eta(capsys, etas):
     Image.new("RGB", (50, 30), "blue").save("blue.png")
     assert (
         main(
-            ["sample", "my_models:blurry", "--toward", "blue.png", "--eta", "-1, 0,1e4", "-n", "2"]
+            [
+                "sample",
+                "my_models:blurry",
+                "--toward",
+                "blue.png",
+                "--eta",
+                *etas.split(),
+                "-n",
+                "2",
+            ]
         )
         == 0
     )

@@ -32,6 +32,12 @@ SAVERS = {
     "16-bit": lambda path: Image.fromarray(np.uint16(picture().convert("L")) * 257).save(
         path, "PNG"
     ),
+    "16-bit pgm": lambda path: Image.fromarray(np.uint16(picture().convert("L")) * 257).save(
+        path, "PPM"
+    ),
+    "float": lambda path: Image.fromarray(np.float32(picture().convert("L")) / 255).save(
+        path, "TIFF"
+    ),
     "palette": lambda path: picture().convert("P").save(path, "PNG"),
     "transparent": lambda path: transparent("RGBA").save(path, "PNG"),
     "transparent grey": lambda path: transparent("LA").save(path, "PNG"),

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -143,3 +144,42 @@ def test_steer_says_what_is_wrong(mixture, arguments, message):
             (2, 2),
             **{"log_reward": log_reward, "particles": 4, "steps": 3} | arguments,
         )
+
+
+def test_tilt_by_refuses_a_network_or_a_reward_that_is_cut_off_from_autograd(mixture):
+    with pytest.raises(ValueError, match="jacobian=False"):
+        rf.sample(rf.Flow(torch.no_grad()(mixture.flow().net)).tilt_by(log_reward), (4, 2), steps=2)
+    score = torch.nn.Linear(2, 1)
+    with pytest.raises(ValueError, match="no gradient in x"):
+        rf.sample(mixture.flow().tilt_by(lambda x: score(x.detach())), (4, 2), steps=2)
+
+
+def test_steer_survives_a_sharp_reward(mixture):
+    steered = rf.steer(
+        mixture.flow(), (4, 2), lambda x: 100 * log_reward(x), particles=4000, seed=0
+    )
+    assert (steered.log_mean_reward - log_mean_reward(mixture, AIM, 100 * ETA)).abs().max() < 1
+
+
+@pytest.mark.parametrize("penalty", [-10.0, -100.0, -1e30])
+def test_a_finite_penalty_in_numpy_acts_as_a_constraint(penalty):
+    def reward(x):
+        return np.where(x[:, 0].numpy() > 1, 0, penalty)
+
+    flow = rf.GaussianMixture([1], [[0.0]], 1.0).flow()
+    steered = rf.steer(flow, (1, 1), reward, particles=20_000, steps=200, seed=0)
+    assert steered.log_mean_reward.exp().item() == pytest.approx(0.1587, abs=0.012)
+
+
+def test_a_flows_own_values_may_be_one_for_each_problem(mixture):
+    def steered(rows):
+        source = torch.distributions.Normal(torch.tensor([[0.5, 1], [-1, 0]])[rows], 1.5)
+        flow = rf.Flow(lambda x, t, y: y[:, None] - x, source=source)
+        flow = flow.guide(torch.tensor([2.0, 3])[rows], null={"y": torch.tensor([0.0, -1])[rows]})
+        flow = flow.tilt(torch.eye(2)[rows], torch.tensor([0.5, 2])[rows])
+        cond, seeds = {"y": torch.ones(1)}, [7, 8][rows]
+        return rf.steer(
+            flow, (len(seeds), 2), log_reward, particles=9, steps=4, seed=seeds, cond=cond
+        )
+
+    assert_close(steered(slice(2)).samples[1:], steered(slice(1, 2)).samples)

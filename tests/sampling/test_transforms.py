@@ -314,3 +314,11 @@ def test_linear_transforms_add_no_launch():
     full = rf.Flow(conditional, source=MultivariateNormal(MEAN, scale_tril=FACTORS["full"]))
     assert launches(full, rf.Multistep(), 10) == 11
     assert launches(deform(full), rf.Multistep(), 10) == 13  # One at each end.
+
+
+def test_null_may_be_a_number_but_is_never_truncated(x0):
+    flow, cond = rf.Flow(conditional), {"y": torch.tensor([2])}
+    expected = rf.sample(rf.Flow(by_hand(3.0)), x0, steps=2, cond=cond)
+    assert_close(rf.sample(flow.guide(3, null={"y": 0}), x0, steps=2, cond=cond), expected)
+    with pytest.raises(TypeError, match="int64"):
+        rf.sample(flow.guide(3, null={"y": 0.5}), x0, steps=2, cond=cond)

@@ -30,6 +30,7 @@ def test_a_table_is_met_at_its_own_times():
         assert DDPM.at(t).alpha ** 2 == pytest.approx(table[n].item(), rel=1e-12)
         assert DDPM.timestep(t) == pytest.approx(n, abs=1e-9)
     assert DDPM.timestep(1.0) == 0
+    assert torch.equal(DDPM.timestep(torch.arange(1000) / 1000).long(), torch.arange(999, -1, -1))
 
 
 def test_a_table_may_end_at_no_signal():

@@ -24,7 +24,13 @@ def keep_rate(owner: object, name: str) -> None:
 def rate_at(name: str, rate: Rate, t: Scalar) -> Scalar:
     if not callable(rate):
         return rate
-    return rate(t) if isinstance(t, Tensor) else checked_number(f"{name}({t:g})", rate(t))
+    if isinstance(t, Tensor):
+        return rate(t)
+    try:
+        value = rate(t)
+    except (ArithmeticError, TypeError) as error:
+        raise ValueError(f"{name} must give a number for the float t={t:g}: {error}.") from error
+    return checked_number(f"{name}({t:g})", value)
 
 
 def refresh(flow: MethodFlow[Value], z: Value, now: Point, then: Point, kept: Scalar) -> Value:
