@@ -66,7 +66,7 @@ def _cifar(settings: Settings) -> Case:
         flow = load_flow("google/ddpm-cifar10-32", device=settings.device)
     # The highest level is cut to the schedule's own, so this grid starts at t = 0.
     fine = rf.grids.karras(32, flow.interpolation, sigma_min=0.01, sigma_max=1000)
-    return Case(flow, _noise(settings, 6, 3, 32, 32), fine, screened=1)
+    return Case(flow, _noise(settings, 18, 3, 32, 32), fine, screened=1)
 
 
 CASES: dict[str, Callable[[Settings], Case]] = {

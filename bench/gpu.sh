@@ -4,9 +4,9 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-out=${1:?usage: bench/gpu.sh OUT [build check tests step sample]}
+out=${1:?usage: bench/gpu.sh OUT [build check tests sample step]}
 shift
-parts=${*:-build check tests step sample}
+parts=${*:-build check tests sample step}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1
 
@@ -41,7 +41,7 @@ sanitize() {
     "$python" -m pytest -q -m gpu tests/kernels/test_conformance.py -k "launch and not torch"
 }
 
-part_step() { "$python" -m bench step --seconds 0.1 --out "$out"; }
+part_step() { "$python" -m bench step --seconds 0.05 --out "$out"; }
 
 part_sample() { "$python" -m bench sample --out "$out"; }
 
