@@ -66,7 +66,8 @@ def _quads(start: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _used(uses: tl.tensor, flag: tl.constexpr, inside: tl.tensor) -> tl.tensor:
-    return inside & ((uses & flag) != 0)
+    # Not `inside & (...)`: Triton 3.9's interpreter broadcasts a scalar comparison as integers.
+    return tl.where(inside, uses & flag, 0) != 0
 
 
 @triton.jit
@@ -169,7 +170,7 @@ def step_kernel(
     for read in tl.static_range(NEEDS >> READS_SHIFT & 15):
         plane = tl.load(record + READS + read).to(tl.int32)
         offsets = _quads(plane * plane_stride + slot * width + at, ALIGNED)
-        wanted = inside & (read < (uses >> READS_SHIFT & 15))
+        wanted = read < tl.where(inside, uses >> READS_SHIFT & 15, 0)
         held = held + (tl.load(planes + offsets, wanted, 0.0),)  # noqa: RUF005
     if NEEDS & NOISE:
         key = seed if seeds is None else tl.load(seeds + slot * seed_per_row)
@@ -193,7 +194,7 @@ def step_kernel(
         words = record + OUTPUTS + (write + 1) * OUTPUT_WORDS
         plane = tl.load(words + PLANE).to(tl.int32)
         offsets = _quads(plane * plane_stride + slot * width + at, ALIGNED)
-        wanted = inside & (write < uses >> WRITES_SHIFT)
+        wanted = write < tl.where(inside, uses >> WRITES_SHIFT, 0)
         tl.store(planes + offsets, _combine(words, operands, NEEDS), wanted)
     result = _narrow(result, dest.dtype.element_ty, INTERPRETED)
     tl.store(dest + _quads(dest_row * width + at, ALIGNED), result, inside)

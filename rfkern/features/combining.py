@@ -66,7 +66,7 @@ def combine(
     """The weights are all numbers, or all tensors of one value or of one for each row."""
     if _is_transformed() or (isinstance(a, Tensor) and a.requires_grad):
         return _in_torch(x, y, a, b, draw, backend)
-    # The dispatcher costs more than a small step, so plain tensors go round it.
+    # The dispatcher costs as much as a small step, so plain tensors go round it.
     plain = type(x) is type(y) is Tensor and not (x.requires_grad or y.requires_grad)
     operators: Any = library if plain and not is_watched() else torch.ops.rfkern
     c, t, key, keys = draw or (0.0, 0.0, 0, None)

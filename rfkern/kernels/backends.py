@@ -59,7 +59,7 @@ def backend_for(name: str | None, device: torch.device) -> Backend:
     if name == "cuda":
         return NativeBackend(name, extension.cuda_kernel)
     if name == "triton":
-        from .triton import TritonBackend  # Importing Triton takes half a second.
+        from .triton import TritonBackend  # Importing Triton is slow.
 
         return TritonBackend()
     return TorchBackend()

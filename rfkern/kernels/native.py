@@ -22,7 +22,7 @@ def _typed(tensor: Tensor | None) -> tuple[int, int]:
 
 
 def current_stream(device: int) -> int:
-    """The handle of torch's current stream. The public route makes an object, for 3 µs."""
+    """The handle of torch's current stream. The public route makes an object each time."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 

@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 
 
 class _Launcher:
-    """One variant on one grid. After the first launch it skips Triton's 15 µs of dispatch."""
+    """One variant on one grid. After the first launch it skips Triton's dispatch."""
 
     def __init__(self, variant: Variant, programs: int, device: int) -> None:
         self._variant, self._grid, self._device = variant, (programs, 1, 1), device

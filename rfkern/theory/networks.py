@@ -81,7 +81,7 @@ def first_weight(net: object) -> Tensor | None:
 
 
 def _first_in(module: torch.nn.Module, registry: str) -> Tensor | None:
-    # This runs at every call, and `module.parameters()` takes five times as long to start.
+    # This runs at every call, and `module.parameters()` is slow to start.
     for weight in getattr(module, registry).values():
         if weight is not None and weight.dtype in DTYPES:
             return weight

@@ -1,6 +1,6 @@
 """Arithmetic on a float or a tensor, so that each formula is written once.
 
-Planning runs on floats, which are a hundred times quicker than scalar tensors. A time for each
+Planning runs on floats, which are far quicker than scalar tensors. A time for each
 row runs through the same lines as a tensor.
 """
 
