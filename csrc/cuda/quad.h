@@ -50,13 +50,6 @@ RF_INLINE int64_t quotient(uint64_t a, uint64_t b) {
   return (a | b) >> 32 ? a / b : uint32_t(a) / uint32_t(b);
 }
 
-// Brings an address into the first-level cache.
-RF_INLINE void touch([[maybe_unused]] const void* address) {
-#ifdef __CUDA_ARCH__
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-#endif
-}
-
 // One element as it is loaded: a half stays in the low 16 bits.
 template <class T>
 RF_INLINE T load_one(const void* base, int64_t index, Dtype type) {

@@ -30,7 +30,7 @@ struct Variant {
     if constexpr (PerRow) {
       run_row(launch, quad);
     } else {
-      run_batch(launch, Whole || aligned, 4 * quad, thread);
+      run_batch(launch, Whole || aligned, 4 * quad);
     }
   }
 
@@ -39,15 +39,10 @@ struct Variant {
     Quad<T> planes[Reads], source, null, target, noise;
   };
 
-  static RF_INLINE void run_batch(const Launch& launch, bool aligned, int64_t at, int thread) {
+  static RF_INLINE void run_batch(const Launch& launch, bool aligned, int64_t at) {
     const int64_t rows = launch.rows, total = rows * launch.width;
     const Row row{0, 0, 0, rows, 0, rows, 0};
-    // One instruction a warp fetches the whole record. Word by word, each is a trip to the L2
-    // cache.
-    if (launch.table) {
-      touch(&record_of<T>(launch, row)->head.uses +
-            least<int>(thread % 32 * 2, launch.record_words - 1));
-    }
+    // Do not prefetch the record: on an H100 that cuts the bandwidth to a quarter.
     if (at >= total) return;
     const Head<T> head = head_of<T>(launch, row);
     if (Whole || (aligned && at + 4 <= total)) {
