@@ -39,6 +39,8 @@ from .theory.methods import (
     Overshoot,
     Renoise,
 )
+from .theory.methods.stored import load_method
+from .theory.methods.tuned import Tuned
 from .theory.mixture import GaussianMixture
 from .theory.prediction import Prediction
 from .version import __version__
@@ -72,11 +74,13 @@ __all__ = [
     "Straight",
     "Tabulated",
     "Trajectory",
+    "Tuned",
     "VariancePreserving",
     "__version__",
     "diffusers",
     "grids",
     "invert",
+    "load_method",
     "noise",
     "ops",
     "sample",

@@ -1,7 +1,6 @@
 """`rfkern sample`: sample a model and write a picture."""
 
 import argparse
-import os
 import re
 import sys
 import time
@@ -15,41 +14,25 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..features.sampler import Sampler
-from ..kernels.backends import NAMES, backend_for, instruction_set
-from ..theory import methods
+from ..kernels.backends import backend_for, instruction_set
 from ..theory.flow import Flow
-from ..theory.networks import DTYPES, innermost
 from . import images, pictures
-from .models import load_model
+from .arguments import (
+    add_method_arguments,
+    add_model_arguments,
+    flow_and_shape,
+    method_and_steps,
+    positive,
+    writable,
+)
 
 # The samples, how to draw them, and lines to print.
 Drawn: TypeAlias = tuple[Tensor, Callable[[], Image], str]
 
-METHODS: dict[str, methods.Method] = {
-    "natural-euler": methods.NaturalEuler(),
-    "euler": methods.Euler(),
-    "natural-sde": methods.NaturalSDE(),
-    "ancestral": methods.Ancestral(),
-    "sde": methods.SDE(),
-    "renoise": methods.Renoise(),
-    "overshoot": methods.Overshoot(),
-    "langevin": methods.Langevin(),
-    "multistep": methods.Multistep(),
-    "heun": methods.Heun(),
-    "midpoint": methods.Midpoint(),
-    "rk4": methods.RK4(),
-}
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="a diffusers folder or hub name, or package.module:function returning a Flow; "
-        "by default a built-in mixture in two dimensions",
-    )
+    add_model_arguments(parser)
+    add_method_arguments(parser)
     parser.add_argument("-o", "--output", type=Path, default="samples.png", help="the PNG to write")
     parser.add_argument(
         "-n",
@@ -57,10 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=positive,
         help="samples; by default 16, 2,000 points, or 8 for each eta",
     )
-    parser.add_argument("--steps", type=positive, default=20, help="by default %(default)s")
-    parser.add_argument("--method", choices=METHODS, default="natural-euler")
     parser.add_argument("--seed", type=int, default=0, help="by default %(default)s")
-    parser.add_argument("--shape", type=shape, help="of one sample, such as 3,32,32")
     parser.add_argument("--toward", type=Path, metavar="IMAGE", help="tilt the samples toward this")
     parser.add_argument(
         "--eta",
@@ -69,30 +49,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         help="the tilt's strengths, a row for each; by default 0,0.01,0.1,1",
     )
-    parser.add_argument("--device", type=device, help="by default a GPU if there is one")
-    parser.add_argument("--dtype", choices=_DTYPES)
-    parser.add_argument("--backend", choices=NAMES)
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
-    return int(text)
-
-
-def shape(text: str) -> tuple[int, ...]:
-    return tuple(map(positive, re.split(r"[,x×\s]+", text.strip("()[], "))))
 
 
 def etas(text: str) -> list[float]:
     return [float(part) for part in re.split(r"[,;\s]+", text.strip("()[], ")) if part]
-
-
-def device(text: str) -> torch.device:
-    try:
-        return torch.empty(0, device=text).device
-    except (RuntimeError, AssertionError) as error:  # Torch asserts that it was built with CUDA.
-        raise argparse.ArgumentTypeError(str(error).splitlines()[0]) from error
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -101,14 +61,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise ValueError("--eta needs --toward IMAGE.")
     reference = None if arguments.toward is None else images.open_image(arguments.toward)
 
-    flow = load_model(arguments.model, _DTYPES.get(arguments.dtype), arguments.device)
-    one = arguments.shape or getattr(innermost(flow.net), "sample_shape", None)
-    if one is None:
-        raise ValueError(
-            "The model does not say what shape a sample has. Pass --shape, such as 3,32,32."
-        )
-    method = METHODS[arguments.method]
-    sampler_of = partial(Sampler, steps=arguments.steps, method=method, backend=arguments.backend)
+    method, steps = method_and_steps(arguments)
+    flow, one = flow_and_shape(arguments)
+    sampler_of = partial(Sampler, steps=steps, method=method, backend=arguments.backend)
 
     began = time.perf_counter()
     if reference is not None:
@@ -116,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
             flow, sampler_of, images.as_sample(reference, one), arguments
         )
     else:
-        samples, picture, note = _plain(sampler_of(flow), tuple(one), arguments)
+        samples, picture, note = _plain(sampler_of(flow), one, arguments)
     seconds = time.perf_counter() - began
     picture().save(output)
 
@@ -126,7 +81,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(f"model     {arguments.model or 'the built-in mixture'}")
     print(f"flow      {flow.prediction} prediction on {flow.interpolation!r}")
-    print(f"method    {method!r}, {arguments.steps} steps, seed {arguments.seed}")
+    print(f"method    {method!r}, {steps} steps, seed {arguments.seed}")
     print(f"samples   {' × '.join(map(str, samples.shape))}, {samples.dtype} on {samples.device}")
     print(f"{note}back end  {backend}{detail}")
     print(f"time      {seconds:.3g} s")
@@ -135,11 +90,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _writable(output: Path, reference: Path | None) -> Path:
-    output = output.expanduser()
-    if output.suffix.lower() != ".png" or output.is_dir():
+    if output.suffix.lower() != ".png":
         raise ValueError(f"--output must name a .png file, not {output}.")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ValueError(f"--output: {output.parent} is not a folder that can be written.")
+    output = writable(output)
     if reference is not None and output.exists() and output.samefile(reference.expanduser()):
         raise ValueError(f"--output would overwrite the image {reference}. Name another file.")
     return output

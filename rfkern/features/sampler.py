@@ -22,10 +22,10 @@ from ..runtime.untraced import untraced
 from ..theory.cond import Cond
 from ..theory.flow import Flow, check_flow
 from ..theory.methods import Method, NaturalEuler
-from ..theory.methods.base import check_method
+from ..theory.methods.base import check_method, steps_for
 from ..theory.networks import check_state, state_dtype
 from ..theory.per_row import PerRow
-from ..theory.steps import Steps, parse_steps
+from ..theory.steps import Steps
 
 Callback: TypeAlias = Callable[[int, float, Tensor], Tensor | None]
 
@@ -45,6 +45,7 @@ class Sampler:
     Args:
         flow: What to sample.
         steps: A count, spread evenly over the flow's span, or increasing times in [0, 1].
+            A method with a grid of its own needs none.
         method: The rule for one step.
         backend: "cpu", "cuda", "triton" or "torch". By default the fastest for the device.
         compile: True puts the network under torch.compile and, on a GPU, captures the loop as a
@@ -57,7 +58,7 @@ class Sampler:
         self,
         flow: Flow,
         *,
-        steps: Steps,
+        steps: Steps | None = None,
         method: Method = NATURAL_EULER,
         backend: str | None = None,
         compile: Compile = False,
@@ -71,7 +72,7 @@ class Sampler:
         if operator.index(max_graphs) < 1:
             raise ValueError(f"max_graphs must be 1 or more, not {max_graphs}.")
         self._flow = flow
-        self._steps, self._method, self._backend = parse_steps(steps), method, backend
+        self._steps, self._method, self._backend = steps_for(method, steps), method, backend
         self._compile, self._max_graphs = compile, max_graphs
         self._times = schedule_for(self._flow, Route(method, self._steps, True, False, False)).times
 
@@ -210,7 +211,7 @@ class Sampler:
         if grad and self._backend not in (None, "torch"):
             raise ValueError(f"grad=True needs backend='torch' or None, not {self._backend!r}.")
         state, shape = parse_start(start)
-        grid = self._steps if steps is None else parse_steps(steps)
+        grid = self._steps if steps is None else steps_for(self._method, steps)
         route = Route(self._method, grid, state is None, observed, inverted, weighed)
         backend = "torch" if grad else self._backend
         make = torch.enable_grad()(make_request) if grad else make_request

@@ -21,7 +21,7 @@ def sample(
     flow: Flow,
     start: Start,
     *,
-    steps: Steps,
+    steps: Steps | None = None,
     method: Method = NATURAL_EULER,
     seed: Seed = None,
     cond: Cond | None = None,
@@ -36,6 +36,7 @@ def sample(
         flow: What to sample.
         start: A shape, batch first, or the state at the grid's first time. It is not modified.
         steps: A count, spread evenly over the flow's span, or increasing times in [0, 1].
+            A method with a grid of its own needs none.
         method: The rule for one step.
         seed: An integer for the batch, or one for each row. None draws one from torch's generator.
         cond: The network's keyword arguments. Each tensor has a first dimension of the batch or 1.
@@ -60,7 +61,7 @@ def trajectory(
     flow: Flow,
     start: Start,
     *,
-    steps: Steps,
+    steps: Steps | None = None,
     method: Method = NATURAL_EULER,
     seed: Seed = None,
     cond: Cond | None = None,
@@ -78,7 +79,7 @@ def invert(
     flow: Flow,
     x: Tensor,
     *,
-    steps: Steps,
+    steps: Steps | None = None,
     method: Method = NATURAL_EULER,
     cond: Cond | None = None,
     backend: str | None = None,
@@ -94,7 +95,7 @@ def invert(
     return sampler.invert(x, cond=cond, progress=progress, grad=grad)
 
 
-def _sampler(flow: Flow, steps: Steps, method: Method, backend: str | None) -> Sampler:
+def _sampler(flow: Flow, steps: Steps | None, method: Method, backend: str | None) -> Sampler:
     sampler = Sampler(flow, steps=steps, method=method, backend=backend)
     sampler._runner.pool = _POOL
     return sampler

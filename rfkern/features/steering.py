@@ -15,6 +15,7 @@ from ..theory.devices import Resident
 from ..theory.flow import Flow, check_flow
 from ..theory.guidance import Guidance
 from ..theory.methods import Ancestral, Method
+from ..theory.methods.base import check_method
 from ..theory.reward import LogReward, check_reward
 from ..theory.scalars import checked_number
 from ..theory.source import Source
@@ -24,7 +25,7 @@ from .ops import noise
 from .sampler import Sampler
 from .swarm import Steered, Swarm
 
-_ANCESTRAL = Ancestral()
+_ANCESTRAL, _STEPS = Ancestral(), 50
 # Odd constants that keep the seeds of particles, and of resampling, clear of those that users type.
 _PARTICLE_STRIDE, _RESAMPLING = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D
 
@@ -36,7 +37,7 @@ def steer(
     log_reward: LogReward,
     *,
     particles: int,
-    steps: Steps = 50,
+    steps: Steps | None = None,
     method: Method = _ANCESTRAL,
     seed: Seed = None,
     cond: Cond | None = None,
@@ -53,6 +54,7 @@ def steer(
         log_reward: From a batch of problems × particles rows, problem by problem, to a value for
             each. −inf rules a sample out. It gets the state's precision, as `tilt_by`'s does.
         particles: For each problem.
+        steps: By default 50, or the grid that the method brings.
         method: A stochastic one, so that copies of a particle part again.
         seed: One for the batch, or one for each problem.
         cond: With one entry for each problem, or shared.
@@ -66,6 +68,8 @@ def steer(
     state, (problems, *one) = parse_start(start)
     check_flow(flow)
     flow = _for_particles(flow, problems, count, 1 + len(one))
+    check_method(method)
+    steps = _STEPS if steps is None and method.grid is None else steps
     sampler = Sampler(flow, steps=steps, method=method, backend=backend)
     device, key = flow.placement(state)[1], parse_seed(seed, problems)
 

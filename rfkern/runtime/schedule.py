@@ -51,7 +51,10 @@ def schedule_for(flow: Flow, route: Route) -> Schedule:
 
 def _make(flow: Flow, route: Route) -> Schedule:
     span, deformation = flow.span, flow.deformation
-    times = grid_on(span, flow.prediction, route.steps, route.inverted)
+    steps = route.steps
+    if route.method.grid is not None and deformation is not None and not isinstance(steps, int):
+        steps = tuple(map(deformation.outer_time, steps))  # A method sees the undeformed times.
+    times = grid_on(span, flow.prediction, steps, route.inverted)
     times = times[::-1] if route.inverted else times
     inner = times if deformation is None else tuple(map(deformation.inner_time, times))
     source = SourceKind() if flow.source is None else flow.source.kind

@@ -25,28 +25,28 @@ def parse_count(steps: object, name: str = "steps") -> int:
     return int(steps)
 
 
-def parse_steps(steps: Steps) -> int | tuple[float, ...]:
+def parse_steps(steps: Steps, name: str = "steps") -> int | tuple[float, ...]:
     """A positive count, or strictly increasing times in [0, 1]."""
     if isinstance(steps, Tensor | np.ndarray):
         steps = steps.tolist()
     if isinstance(steps, numbers.Integral):
-        return parse_count(steps)
+        return parse_count(steps, name)
     try:
         times = tuple(map(float, None if isinstance(steps, str) else steps))  # type: ignore[arg-type]
     except (TypeError, ValueError):
         raise TypeError(
-            f"steps must be an integer or a sequence of times, not {steps!r:.60}."
+            f"{name} must be an integer or a sequence of times, not {steps!r:.60}."
         ) from None
     if not 2 <= len(times) <= MOST_STEPS + 1:
-        raise ValueError(f"steps needs from 2 to {MOST_STEPS + 1:,} times, not {len(times)}.")
+        raise ValueError(f"{name} needs from 2 to {MOST_STEPS + 1:,} times, not {len(times)}.")
     times = snapped(times[0]), *times[1:-1], snapped(times[-1])
     for t in times:
         if not 0 <= t <= 1:
-            raise ValueError(f"steps holds t={t!r}, but times run from 0 (noise) to 1 (data).")
+            raise ValueError(f"{name} holds t={t!r}, but times run from 0 (noise) to 1 (data).")
     for t, following in itertools.pairwise(times):
         if following <= t:
             raise ValueError(
-                f"steps must increase strictly from noise to data, but t={t:g} is followed by "
+                f"{name} must increase strictly from noise to data, but t={t:g} is followed by "
                 f"t={following:g}. If these are noise levels σ, pass 1 − σ."
             )
     return times

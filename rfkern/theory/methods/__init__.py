@@ -5,6 +5,7 @@ from .euler import Euler, NaturalEuler
 from .multistep import Multistep
 from .runge_kutta import RK4, Heun, Midpoint
 from .stochastic import SDE, Ancestral, Langevin, NaturalSDE, Overshoot, Renoise
+from .tuned import Tuned
 
 __all__ = [
     "RK4",
@@ -21,4 +22,5 @@ __all__ = [
     "NaturalSDE",
     "Overshoot",
     "Renoise",
+    "Tuned",
 ]

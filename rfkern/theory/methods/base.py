@@ -1,5 +1,7 @@
 """What a method is, and what it may ask of the flow."""
 
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic
@@ -7,6 +9,7 @@ from typing import Any, Generic
 from ..interpolations import Point
 from ..readings import Oracle, Reading, velocity
 from ..scalars import Value
+from ..steps import Steps, parse_steps
 
 
 class MethodFlow(Generic[Value]):
@@ -65,9 +68,39 @@ class MethodFlow(Generic[Value]):
 class Method(ABC):
     """A rule for one step. Subclass it as a frozen dataclass: plans are cached by its value."""
 
+    grid: tuple[float, ...] | None = None
+    """The times that the method brings, if it works on one grid only."""
+
     @abstractmethod
     def step(self, flow: MethodFlow[Value], z: Value, now: Point, then: Point) -> Value:
         """The state at `then`, given the state `z` at `now`."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON for `rfkern.load_method`. A failure leaves an earlier file as it was."""
+        from .stored import save_method  # It imports every method, and so this module.
+
+        save_method(self, path)
+
+
+def steps_for(method: Method, steps: Steps | None) -> int | tuple[float, ...]:
+    """`steps`, parsed, or the method's own grid, with which `steps` must then agree."""
+    if method.grid is None:
+        if steps is None:
+            raise TypeError(f"{method!r} has no grid of its own. Pass steps, such as steps=20.")
+        return parse_steps(steps)
+    grid = parse_steps(method.grid, f"{type(method).__name__}.grid")
+    count, given = len(method.grid) - 1, grid if steps is None else parse_steps(steps)
+    if isinstance(given, int):
+        agrees, asked = given == count, f"{given} steps"
+    else:  # The grid's own times, even after a trip through float32.
+        agrees = len(given) == count + 1 and math.dist(given, method.grid) < 1e-6
+        asked = "other times"
+    if not agrees:
+        raise ValueError(
+            f"{method!r} brings its own grid of {count} steps, and cannot take {asked}. "
+            "Leave steps out, tune a method for those steps, or use rfkern.Multistep()."
+        )
+    return grid
 
 
 def check_method(method: object, name: str = "method") -> None:
