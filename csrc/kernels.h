@@ -1,27 +1,23 @@
-// The step kernel's entry points. Each is a rfkern::Kernel.
+// The kernels' entry points.
 #pragma once
 
-#include "common/contract.h"
+#include "common/probe.h"
 
-namespace rfkern {
+#define RF_DECLARE_KERNELS(target)                                \
+  namespace rfkern::target {                                      \
+  const char* step(const Launch& launch, intptr_t context);       \
+  const char* probe(const ProbeLaunch& launch, intptr_t context); \
+  inline constexpr Kernels kKernels{step, probe};                 \
+  }
 
-namespace baseline {
-const char* step(const Launch& launch, intptr_t threads);
-}
+RF_DECLARE_KERNELS(baseline)
+RF_DECLARE_KERNELS(avx2)
+RF_DECLARE_KERNELS(avx512)
+RF_DECLARE_KERNELS(cuda)
 
-namespace avx2 {
-const char* step(const Launch& launch, intptr_t threads);
-}
-
-namespace avx512 {
-const char* step(const Launch& launch, intptr_t threads);
-}
-
-namespace cuda {
-const char* step(const Launch& launch, intptr_t stream);
+namespace rfkern::cuda {
 
 // Null if this build can run on `device`, else the reason why not.
-const char* probe(int device);
-}  // namespace cuda
+const char* problem(int device);
 
-}  // namespace rfkern
+}  // namespace rfkern::cuda

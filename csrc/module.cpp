@@ -22,13 +22,13 @@ T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);
 }
 
-void run(Kernel kernel, const Launch& launch, intptr_t context) {
-  const int64_t elements = launch.rows * launch.width;
+template <class Entry, class Arguments>
+void run(Entry kernel, const Arguments& launch, int64_t elements, intptr_t context) {
   if (elements == 0) return;
   std::optional<py::gil_scoped_release> released;
   if (elements >= kElementsWorthReleasing) released.emplace();
   if (const char* error = kernel(launch, context)) {
-    throw std::runtime_error(std::string("the step kernel did not launch: ") + error);
+    throw std::runtime_error(std::string("the kernel did not launch: ") + error);
   }
 }
 
@@ -40,7 +40,7 @@ class Step {
        int64_t plane_stride, uintptr_t times, uintptr_t seeds, bool seed_per_row, uintptr_t scales,
        bool scale_per_row, uintptr_t target, int target_type, bool target_per_row,
        uintptr_t failure)
-      : kernel_(reinterpret_cast<Kernel>(kernel)) {
+      : kernel_(pointer<Kernels>(kernel)->step) {
     bound_.device = device, bound_.rows = rows, bound_.width = width;
     bound_.state_type = Dtype(state_type);
     bound_.table = pointer(table), bound_.record_words = record_words;
@@ -60,7 +60,7 @@ class Step {
     launch.stage = stage, launch.needs = {needs};
     launch.source = pointer(source), launch.source_type = Dtype(source_type);
     launch.dest = pointer(dest), launch.dest_type = Dtype(dest_type);
-    run(kernel_, launch, context);
+    run(kernel_, launch, launch.rows * launch.width, context);
   }
 
  private:
@@ -95,10 +95,23 @@ void launch_immediate(uintptr_t kernel, int device, int64_t rows, int64_t width,
   } else {
     launch.state_type = Dtype::float32, launch.immediate.single = head_from<float>(head);
   }
-  run(reinterpret_cast<Kernel>(kernel), launch, context);
+  run(pointer<Kernels>(kernel)->step, launch, rows * width, context);
 }
 
-uintptr_t address_of(Kernel kernel) { return reinterpret_cast<uintptr_t>(kernel); }
+void launch_probe(uintptr_t kernel, int device, int64_t count, int64_t rows, int64_t width,
+                  uintptr_t values, int type, uintptr_t sums, bool gaussian, int64_t first,
+                  uint64_t seed, uintptr_t seeds, bool seed_per_row, int64_t draw, uintptr_t draws,
+                  intptr_t context) {
+  ProbeLaunch launch{};
+  launch.device = device, launch.count = count, launch.rows = rows, launch.width = width;
+  launch.values = pointer(values), launch.type = Dtype(type), launch.sums = pointer(sums);
+  launch.gaussian = gaussian, launch.first = first;
+  launch.seed = seed, launch.seeds = pointer<uint64_t>(seeds), launch.seed_per_row = seed_per_row;
+  launch.draw = draw, launch.draws = pointer<int64_t>(draws);
+  run(pointer<Kernels>(kernel)->probe, launch, count * rows * width, context);
+}
+
+uintptr_t address_of(const Kernels& kernels) { return reinterpret_cast<uintptr_t>(&kernels); }
 
 // The instruction sets that this processor has, fastest first.
 py::dict cpu_kernels() {
@@ -106,13 +119,13 @@ py::dict cpu_kernels() {
 #ifdef RF_WITH_X86
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    kernels["avx512"] = address_of(avx512::step);
+    kernels["avx512"] = address_of(avx512::kKernels);
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    kernels["avx2"] = address_of(avx2::step);
+    kernels["avx2"] = address_of(avx2::kKernels);
   }
 #endif
-  kernels["baseline"] = address_of(baseline::step);
+  kernels["baseline"] = address_of(baseline::kKernels);
   return kernels;
 }
 
@@ -127,11 +140,12 @@ PYBIND11_MODULE(_native, module) {
                     bool, uintptr_t>())
       .def("launch", &Step::launch);
   module.def("launch_immediate", &launch_immediate);
+  module.def("launch_probe", &launch_probe);
   module.def("cpu_kernels", &cpu_kernels);
   module.attr("source_digest") = RF_SOURCE_DIGEST;
 #ifdef RF_WITH_CUDA
-  module.attr("cuda_kernel") = address_of(cuda::step);
-  module.def("cuda_problem", &cuda::probe);
+  module.attr("cuda_kernel") = address_of(cuda::kKernels);
+  module.def("cuda_problem", &cuda::problem);
 #else
   module.attr("cuda_kernel") = 0;
   module.def("cuda_problem", [](int) { return "rfkern was built without nvcc"; });

@@ -1,4 +1,4 @@
-"""The noise of csrc/common/normal.h, in Triton."""
+"""The noise of csrc/common/normal.h and the signs of probe.h, in Triton."""
 
 import math
 
@@ -41,14 +41,20 @@ def _box_muller(
 
 
 @triton.jit
+def _words(
+    seed: tl.tensor, counter: tl.tensor, when: tl.tensor, number: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    low, high = counter.to(tl.uint32), (counter >> 32).to(tl.uint32)
+    zero = tl.zeros_like(low)
+    return tl.philox(seed, low, high, zero + when, zero + number)
+
+
+@triton.jit
 def normal_quads(
-    seed: tl.tensor, quad: tl.tensor, time: tl.tensor, draw: tl.tensor, dtype: tl.constexpr
+    seed: tl.tensor, quad: tl.tensor, when: tl.tensor, number: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     """A (quads, 4) tile of normals, for a column of quads."""
-    low, high = quad.to(tl.uint32), (quad >> 32).to(tl.uint32)
-    zero = tl.zeros_like(low)
-    time_bits = time.to(tl.float32).to(tl.uint32, bitcast=True)
-    a, b, c, d = tl.philox(seed, low, high, zero + time_bits, zero + draw.to(tl.uint32))
+    a, b, c, d = _words(seed, quad, when, number)
     first, second = _box_muller(a, b, dtype)
     third, fourth = _box_muller(c, d, dtype)
     return _tile(first, second, third, fourth)
@@ -56,16 +62,41 @@ def normal_quads(
 
 @triton.jit
 def normal_elements(
-    seed: tl.tensor, element: tl.tensor, time: tl.tensor, draw: tl.tensor, dtype: tl.constexpr
+    seed: tl.tensor, element: tl.tensor, when: tl.tensor, number: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
     """The same from any element on, where four in a row may straddle two quads."""
-    a, b, c, d = _columns(normal_quads(seed, element // 4, time, draw, dtype))
-    e, f, g, _ = _columns(normal_quads(seed, element // 4 + 1, time, draw, dtype))
+    a, b, c, d = _columns(normal_quads(seed, element // 4, when, number, dtype))
+    e, f, g, _ = _columns(normal_quads(seed, element // 4 + 1, when, number, dtype))
     two, one = (element & 2) != 0, (element & 1) != 0
     a, b, c = tl.where(two, c, a), tl.where(two, d, b), tl.where(two, e, c)
     d, e = tl.where(two, f, d), tl.where(two, g, e)
     a, b, c, d = tl.where(one, b, a), tl.where(one, c, b), tl.where(one, d, c), tl.where(one, e, d)
     return _tile(a, b, c, d)
+
+
+@triton.jit
+def _sign_word(seed: tl.tensor, element: tl.tensor, when: tl.tensor, number: tl.tensor) -> tl.tensor:
+    a, b, c, d = _words(seed, element >> 7, when, number)
+    odd = (element & 32) != 0
+    return tl.where((element & 64) != 0, tl.where(odd, d, c), tl.where(odd, b, a))
+
+
+@triton.jit
+def sign_elements(
+    seed: tl.tensor,
+    element: tl.tensor,
+    when: tl.tensor,
+    number: tl.tensor,
+    dtype: tl.constexpr,
+    ALIGNED: tl.constexpr,
+) -> tl.tensor:
+    """A (quads, 4) tile of +1 and −1, from a column of first elements."""
+    bits, shift = _sign_word(seed, element, when, number), (element & 31).to(tl.uint32)
+    bits >>= shift
+    if not ALIGNED:  # Four in a row may straddle two words.
+        bits |= _sign_word(seed, element + 3, when, number) << 1 << (31 - shift)
+    flipped = _tile(bits & 1, bits & 2, bits & 4, bits & 8)
+    return tl.where(flipped != 0, -1.0, 1.0).to(dtype)
 
 
 @triton.jit

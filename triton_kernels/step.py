@@ -9,6 +9,7 @@ import triton.language as tl
 
 from ..kernels import contract
 from ..plan import record as layout
+from .access import narrow, quads
 from .normal import normal_elements, normal_quads
 
 # A kernel may read a global only if it is a constexpr.
@@ -57,28 +58,9 @@ def _row(
 
 
 @triton.jit
-def _quads(start: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    """Four offsets from each start. Rounding an aligned start shows the compiler that it is."""
-    if ALIGNED:
-        start = (start >> 2) * 4
-    return start + tl.arange(0, 4)[None, :]
-
-
-@triton.jit
 def _used(uses: tl.tensor, flag: tl.constexpr, inside: tl.tensor) -> tl.tensor:
     # Not `inside & (...)`: Triton 3.9's interpreter broadcasts a scalar comparison as integers.
     return tl.where(inside, uses & flag, 0) != 0
-
-
-@triton.jit
-def _narrow(values: tl.tensor, dtype: tl.constexpr, INTERPRETED: tl.constexpr) -> tl.tensor:
-    if INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
-        bits = values.to(tl.uint32, bitcast=True).to(tl.int64)
-        rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
-        result = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        result = values.to(dtype)
-    return result
 
 
 @triton.jit
@@ -143,7 +125,7 @@ def step_kernel(
         at, end = 4 * (quad - row * per_row), width
     else:
         row, at, end = tl.full((), 0, tl.int64), 4 * quad, rows * width
-    inside = tl.broadcast_to(at < end, (QUADS, 4)) if ALIGNED else _quads(at, False) < end
+    inside = tl.broadcast_to(at < end, (QUADS, 4)) if ALIGNED else quads(at, False) < end
     first, slot, source_row, source_null, dest_row, dest_null, offset = _row(
         row_table, row, rows, width, record_per_row, seed_per_row
     )
@@ -156,20 +138,20 @@ def step_kernel(
     output = tl.zeros((QUADS, 4), state)
     aim, noise = output, output
     if NEEDS & SOURCE:
-        offsets = _quads(source_row * width + at, ALIGNED)
+        offsets = quads(source_row * width + at, ALIGNED)
         output = tl.load(source + offsets, _used(uses, SOURCE, inside), 0.0).to(state)
     if NEEDS & GUIDED:
-        offsets = _quads(source_null * width + at, ALIGNED)
+        offsets = quads(source_null * width + at, ALIGNED)
         null = tl.load(source + offsets, _used(uses, GUIDED, inside), 0.0).to(state)
         scale = tl.load(scales + slot * scale_per_row)
         output = null + tl.where((uses & GUIDED) != 0, scale, 1.0) * (output - null)
     if NEEDS & TARGET:
-        offsets = _quads(slot * target_per_row * width + at, ALIGNED)
+        offsets = quads(slot * target_per_row * width + at, ALIGNED)
         aim = tl.load(target + offsets, _used(uses, TARGET, inside), 0.0).to(state)
     held = ()
     for read in tl.static_range(NEEDS >> READS_SHIFT & 15):
         plane = tl.load(record + READS + read).to(tl.int32)
-        offsets = _quads(plane * plane_stride + slot * width + at, ALIGNED)
+        offsets = quads(plane * plane_stride + slot * width + at, ALIGNED)
         wanted = read < tl.where(inside, uses >> READS_SHIFT & 15, 0)
         held = held + (tl.load(planes + offsets, wanted, 0.0),)  # noqa: RUF005
     if NEEDS & NOISE:
@@ -178,10 +160,11 @@ def step_kernel(
             time, number = tl.full((), noise_time, state), tl.full((), draw, state)
         else:
             time, number = tl.load(record + NOISE_TIME), tl.load(record + DRAW)
+        when, index = time.to(tl.float32).to(tl.uint32, bitcast=True), number.to(tl.uint32)
         if PER_ROW and not ALIGNED:
-            noise = normal_elements(key, offset + at, time, number, state)
+            noise = normal_elements(key, offset + at, when, index, state)
         else:
-            noise = normal_quads(key, (offset + at) >> 2, time, number, state)
+            noise = normal_quads(key, (offset + at) >> 2, when, index, state)
         noise = tl.where((uses & NOISE) != 0, noise, 0.0)
 
     operands = (output, aim, noise) + held  # noqa: RUF005
@@ -193,13 +176,13 @@ def step_kernel(
     for write in tl.static_range(NEEDS >> WRITES_SHIFT):
         words = record + OUTPUTS + (write + 1) * OUTPUT_WORDS
         plane = tl.load(words + PLANE).to(tl.int32)
-        offsets = _quads(plane * plane_stride + slot * width + at, ALIGNED)
+        offsets = quads(plane * plane_stride + slot * width + at, ALIGNED)
         wanted = write < tl.where(inside, uses >> WRITES_SHIFT, 0)
         tl.store(planes + offsets, _combine(words, operands, NEEDS), wanted)
-    result = _narrow(result, dest.dtype.element_ty, INTERPRETED)
-    tl.store(dest + _quads(dest_row * width + at, ALIGNED), result, inside)
+    result = narrow(result, dest.dtype.element_ty, INTERPRETED)
+    tl.store(dest + quads(dest_row * width + at, ALIGNED), result, inside)
     if NEEDS & DOUBLED:
-        offsets = _quads(dest_null * width + at, ALIGNED)
+        offsets = quads(dest_null * width + at, ALIGNED)
         tl.store(dest + offsets, result, _used(uses, DOUBLED, inside))
 
     if NEEDS & TIME:

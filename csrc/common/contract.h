@@ -2,7 +2,7 @@
 // rfkern/plan/record.py lays out the same record for Python.
 #pragma once
 
-#include "lanes.h"
+#include "normal.h"
 
 namespace rfkern {
 
@@ -37,6 +37,10 @@ template <class T>
 struct alignas(16) Head {
   T uses, noise_time, draw, next_time;
   Mix<T> dest;
+
+  RF_INLINE Stream stream() const {
+    return {bit_cast<uint32_t>(float(noise_time)), uint32_t(draw)};
+  }
 };
 
 template <class T>

@@ -25,6 +25,22 @@ RF_INLINE void philox(Word (&counters)[Chains][4], Word (&keys)[Chains][2]) {
   }
 }
 
+// The two counter words that tell one draw from another.
+struct Stream {
+  uint32_t when, number;
+};
+
+struct Words4 {
+  uint32_t at[4];
+};
+
+RF_INLINE Words4 random_words(Stream stream, uint64_t seed, uint64_t counter) {
+  uint32_t words[1][4] = {{uint32_t(counter), uint32_t(counter >> 32), stream.when, stream.number}};
+  uint32_t keys[1][2] = {{uint32_t(seed), uint32_t(seed >> 32)}};
+  philox<OneLane>(words, keys);
+  return {{words[0][0], words[0][1], words[0][2], words[0][3]}};
+}
+
 // Taylor series, on ranges small enough that a few terms reach the precision of T.
 template <class Lanes, class T>
 class BoxMuller {

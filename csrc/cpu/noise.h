@@ -11,8 +11,7 @@ constexpr int kTile = 512;
 template <class T>
 class NoiseTile {
  public:
-  RF_INLINE NoiseTile(const Head<T>& head)
-      : time_(bit_cast<uint32_t>(float(head.noise_time))), draw_(uint32_t(head.draw)) {}
+  RF_INLINE NoiseTile(Stream stream) : stream_(stream) {}
 
   // Elements first, first + 1, ... of one seed's noise.
   const T* of_seed(uint64_t seed, int64_t first, int count) {
@@ -80,7 +79,7 @@ class NoiseTile {
     for (int chain = 0; chain < Chains; ++chain) {
       const Words counter = counters(quad + chain * kQuads), key = keys(quad + chain * kQuads);
       words[chain][0] = counter, words[chain][1] = counter >> 32;
-      words[chain][2] = Words{} + time_, words[chain][3] = Words{} + draw_;
+      words[chain][2] = Words{} + stream_.when, words[chain][3] = Words{} + stream_.number;
       key_words[chain][0] = key, key_words[chain][1] = key >> 32;
     }
     philox<Lanes<kQuads>>(words, key_words);
@@ -97,7 +96,7 @@ class NoiseTile {
     }
   }
 
-  const uint32_t time_, draw_;
+  const Stream stream_;
   alignas(64) T values_[kTile + 4 * kBatch];
 };
 

@@ -18,7 +18,7 @@ class Span {
   void run(int64_t begin, int64_t end) const {
     const Uses uses{int(head_.uses)};
     const Stage stage = unpack(uses);
-    NoiseTile<T> noise(head_);
+    NoiseTile<T> noise(head_.stream());
     alignas(64) T target[kTile], scales[kTile + kLanes<T>];
     Magnitudes<kLanes<T>> largest{};
     Magnitudes<1> largest_single{};

@@ -1,10 +1,7 @@
 // The CPU step: splits a launch among threads. Compiled once for each instruction set, RF_ISA.
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
 #include "../kernels.h"
 #include "span.h"
+#include "threads.h"
 
 namespace rfkern::RF_ISA {
 namespace {
@@ -73,18 +70,10 @@ void run_share(const Launch& launch, int64_t thread, int64_t threads) {
 
 }  // namespace
 
-const char* step(const Launch& launch, [[maybe_unused]] intptr_t threads) {
-#ifdef _OPENMP
+const char* step(const Launch& launch, intptr_t threads) {
   const int64_t grain = launch.needs.noise() ? kGrainWithNoise : kGrain;
-  const int64_t useful = least<int64_t>(threads, launch.rows * launch.width / grain);
-  if (useful > 1) {
-    // A team of another size than torch's would make the runtime end and restart its threads.
-#pragma omp parallel num_threads(threads)
-    run_share(launch, omp_get_thread_num(), least<int64_t>(useful, omp_get_num_threads()));
-    return nullptr;
-  }
-#endif
-  run_share(launch, 0, 1);
+  share_among(threads, launch.rows * launch.width / grain,
+              [&](int64_t thread, int64_t team) { run_share(launch, thread, team); });
   return nullptr;
 }
 

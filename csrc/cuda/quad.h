@@ -172,23 +172,20 @@ struct NarrowAccess {
 };
 
 template <class T>
-RF_INLINE Quad<T> normal_quad(const Head<T>& head, uint64_t seed, uint64_t quad) {
-  uint32_t words[1][4] = {{uint32_t(quad), uint32_t(quad >> 32),
-                           bit_cast<uint32_t>(float(head.noise_time)), uint32_t(head.draw)}};
-  uint32_t keys[1][2] = {{uint32_t(seed), uint32_t(seed >> 32)}};
-  philox<OneLane>(words, keys);
+RF_INLINE Quad<T> normal_quad(Stream stream, uint64_t seed, uint64_t quad) {
+  const Words4 words = random_words(stream, seed, quad);
   Quad<T> noise;
-  BoxMuller<OneLane, T>::pair(words[0][0], words[0][1], noise.values[0], noise.values[1]);
-  BoxMuller<OneLane, T>::pair(words[0][2], words[0][3], noise.values[2], noise.values[3]);
+  BoxMuller<OneLane, T>::pair(words.at[0], words.at[1], noise.values[0], noise.values[1]);
+  BoxMuller<OneLane, T>::pair(words.at[2], words.at[3], noise.values[2], noise.values[3]);
   return noise;
 }
 
 // `count` elements that may straddle two quads of the noise.
 template <class T>
-RF_INLINE Quad<T> normal_elements(const Head<T>& head, uint64_t seed, uint64_t element, int count) {
+RF_INLINE Quad<T> normal_elements(Stream stream, uint64_t seed, uint64_t element, int count) {
   const int skipped = element % 4;
-  Quad<T> low = normal_quad(head, seed, element / 4), high = low;
-  if (skipped + count > 4) high = normal_quad(head, seed, element / 4 + 1);
+  Quad<T> low = normal_quad<T>(stream, seed, element / 4), high = low;
+  if (skipped + count > 4) high = normal_quad<T>(stream, seed, element / 4 + 1);
   // Shifts by constants keep the values in registers, where an index would not.
   const T(&a)[4] = low.values, (&b)[4] = high.values;
   if (skipped & 2) low = {{a[2], a[3], b[0], b[1]}}, high.values[0] = b[2];

@@ -1,7 +1,6 @@
 // The CUDA step: launches the threads of thread.h on the caller's device and stream.
-#include <cuda_runtime.h>
-
 #include "../kernels.h"
+#include "device.h"
 #include "dispatch.h"
 
 namespace rfkern::cuda {
@@ -22,18 +21,6 @@ struct StreamGrid {
   }
 };
 
-template <class Action>
-const char* on_device(int device, Action action) {
-  int previous = device;
-  cudaError_t error = cudaGetDevice(&previous);
-  if (error == cudaSuccess && previous != device) error = cudaSetDevice(device);
-  if (error == cudaSuccess) action();
-  const cudaError_t last = cudaGetLastError();
-  if (previous != device) cudaSetDevice(previous);
-  if (error == cudaSuccess) error = last;
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
-}
-
 }  // namespace
 
 const char* step(const Launch& launch, intptr_t stream) {
@@ -41,7 +28,7 @@ const char* step(const Launch& launch, intptr_t stream) {
   return on_device(launch.device, [&] { dispatch(launch, grid); });
 }
 
-const char* probe(int device) {
+const char* problem(int device) {
   return on_device(device, [] {
     cudaFuncAttributes attributes;
     cudaFuncGetAttributes(&attributes, step_kernel<Variant<float, 1, false, false, false, true>>);

@@ -88,8 +88,8 @@ struct Variant {
     load(access, launch, row, uses, at, in);
     if (Noise && uses.noise()) {
       const uint64_t element = row.offset + at;
-      in.noise = PerRow && !Whole ? normal_elements(head, seed, element, access.count)
-                                  : normal_quad(head, seed, element / 4);
+      in.noise = PerRow && !Whole ? normal_elements<T>(head.stream(), seed, element, access.count)
+                                  : normal_quad<T>(head.stream(), seed, element / 4);
     }
     store(access, launch, row, head, at, in);
   }

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ NO_FAILURE = 2**63 - 1
 # The columns of a row table.
 FIRST, SLOT, SOURCE, SOURCE_NULL, DEST, DEST_NULL, OFFSET = range(7)
 ROW_WORDS = 7
+
+# A row is summed in pieces of this many elements, so that the order of the sum is fixed.
+PIECE = 4096
+PROBE_STREAM = 2**31
 
 # step(stage, needs, source, dest). Both tensors are contiguous, on the operands' device, of a
 # dtype that `fits` the state, and as large as the stage's branches need: the caller sees to that.
@@ -104,12 +108,48 @@ class Operands:
         return self.target is not None and len(self.target) > 1
 
 
+class Probes(NamedTuple):
+    """Which probes a launch is about. A tensor is int64 and on the device, so a graph follows it."""
+
+    seed: int | Tensor  # One, or one for each row.
+    draw: int | Tensor = 0
+    gaussian: bool = False
+    first: int = 0
+
+
 class Backend(ABC):
     name: str
     capturable = False
 
     @abstractmethod
     def bind(self, operands: Operands) -> Step: ...
+
+    @abstractmethod
+    def probe(self, probes: Probes, values: Tensor, sums: Tensor | None) -> None:
+        """One launch on contiguous `values` of shape (probes, rows, width), none of them 0.
+
+        Without `sums` it writes the probes to `values`. With it, it adds probe·values over each
+        piece of each row to `sums`, which is (probes, rows, pieces) in the state's precision.
+        """
+
+    def make_probes(self, probes: Probes, dest: Tensor) -> Tensor:
+        """Fill the contiguous `dest`, of shape (probes, rows, ...)."""
+        if dest.numel():
+            one_seed = not isinstance(probes.seed, Tensor) or len(probes.seed) == 1
+            self.probe(probes, dest.view(len(dest), 1 if one_seed else dest.shape[1], -1), None)
+        return dest
+
+    def reduce_probes(self, probes: Probes, values: Tensor, total: Tensor) -> Tensor:
+        """Add each row's probe·values to the contiguous `total`, of shape (probes, rows)."""
+        if not values.numel():
+            return total
+        values = values.resolve_neg().contiguous().view(*total.shape, -1)
+        if values.shape[2] <= PIECE:
+            self.probe(probes, values, total)
+            return total
+        sums = total.new_zeros(*total.shape, -(-values.shape[2] // PIECE))
+        self.probe(probes, values, sums)
+        return total.add_(sums.sum(dim=2))
 
     def immediate(
         self,

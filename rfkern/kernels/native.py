@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..theory.networks import DTYPES
-from .contract import Backend, Operands, Step, rows_and_width
+from .contract import Backend, Operands, Probes, Step, rows_and_width
 from .extension import extension
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -21,13 +21,19 @@ def _typed(tensor: Tensor | None) -> tuple[int, int]:
     return (0, 0) if tensor is None else (tensor.data_ptr(), _CODES[tensor.dtype])
 
 
+def _seeds(seed: int | Tensor) -> tuple[int, int, bool]:
+    if isinstance(seed, Tensor):
+        return 0, seed.data_ptr(), len(seed) > 1
+    return seed % 2**64, 0, False
+
+
 def current_stream(device: int) -> int:
     """The handle of torch's current stream. The public route makes an object each time."""
     return torch._C._cuda_getCurrentRawStream(device)
 
 
 class NativeBackend(Backend):
-    """One entry point of the extension."""
+    """The extension's kernels for one instruction set, or for CUDA."""
 
     def __init__(self, name: str, kernel: int) -> None:
         self.name, self._kernel = name, kernel
@@ -61,6 +67,17 @@ class NativeBackend(Backend):
         step.operands = operands  # type: ignore[attr-defined]  # The addresses must outlive it.
         return step
 
+    def probe(self, probes: Probes, values: Tensor, sums: Tensor | None) -> None:
+        device, draw = values.get_device(), probes.draw
+        extension.launch_probe(
+            self._kernel,
+            device,
+            *(*values.shape, *_typed(values), _address(sums), probes.gaussian, probes.first),
+            *_seeds(probes.seed),
+            *((0, draw.data_ptr()) if isinstance(draw, Tensor) else (draw, 0)),
+            self._context(device)(),
+        )
+
     def immediate(
         self,
         head: Sequence[float],
@@ -70,17 +87,12 @@ class NativeBackend(Backend):
         dest: Tensor,
     ) -> None:
         device = dest.get_device()
-        seeds = (
-            (0, seed.data_ptr(), len(seed) > 1)
-            if isinstance(seed, Tensor)
-            else (seed % 2**64, 0, False)
-        )
         extension.launch_immediate(
             self._kernel,
             device,
             *rows_and_width(dest.shape),
             head,
-            *seeds,
+            *_seeds(seed),
             *_typed(source),
             *_typed(target),
             *_typed(dest),

@@ -28,11 +28,27 @@ def box_muller(radius_word: Tensor, angle_word: Tensor, dtype: torch.dtype) -> l
 
 
 def normal(
-    seeds: Tensor, offsets: Tensor, width: int, time: Tensor, draw: Tensor, dtype: torch.dtype
+    seeds: Tensor, offsets: Tensor, width: int, when: Tensor, number: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """Elements offset, ..., offset + width − 1 of each row's noise. The tensors are columns."""
+    """Elements offset, ..., offset + width − 1 of each row's noise.
+
+    The tensors are int64 columns. `when` and `number` are the last two words of the counter.
+    """
     quads = offsets // 4 + torch.arange((width + 6) // 4, device=offsets.device)
-    time_bits = time.float().view(torch.int32).long() & _LOW
-    a, b, c, d = philox([quads & _LOW, quads >> 32, time_bits, draw.long()], seeds)
+    a, b, c, d = philox([quads & _LOW, quads >> 32, when, number], seeds)
     values = torch.stack(box_muller(a, b, dtype) + box_muller(c, d, dtype), dim=2).flatten(1)
     return values.gather(1, offsets % 4 + torch.arange(width, device=offsets.device))
+
+
+def signs(
+    seeds: Tensor, offsets: Tensor, width: int, when: Tensor, number: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """As `normal`, but +1 or −1: each is one bit of a call."""
+    blocks = offsets // 128 + torch.arange((width + 254) // 128, device=offsets.device)
+    words = torch.stack(philox([blocks & _LOW, blocks >> 32, when, number], seeds), dim=2)
+    bits = offsets % 128 + torch.arange(width, device=offsets.device)
+    return (1 - 2 * (words.flatten(1).gather(1, bits // 32) >> bits % 32 & 1)).to(dtype)
+
+
+def time_word(time: Tensor) -> Tensor:
+    return time.float().view(torch.int32).long() & _LOW

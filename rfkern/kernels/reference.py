@@ -1,4 +1,4 @@
-"""The step in plain PyTorch: its readable definition, differentiable, and for any device."""
+"""The kernels in plain PyTorch: their readable definition, differentiable, and for any device."""
 
 from functools import partial
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ..plan import record
+from ..theory.networks import state_dtype
 from . import contract
-from .contract import Backend, Operands, Step
-from .philox import normal
+from .contract import Backend, Operands, Probes, Step
+from .philox import normal, signs, time_word
 
 # The words that decide which memory a stage touches.
 _STRUCTURE = [
@@ -23,6 +24,25 @@ class TorchBackend(Backend):
 
     def bind(self, operands: Operands) -> Step:
         return partial(_step, operands)
+
+    def probe(self, probes: Probes, values: Tensor, sums: Tensor | None) -> None:
+        made = _probes(probes, values)
+        if sums is None:
+            values.copy_(made)
+        else:
+            pieces = (made * values).split(contract.PIECE, dim=2)
+            sums += torch.stack([piece.sum(dim=2) for piece in pieces], dim=2).view(sums.shape)
+
+
+def _probes(probes: Probes, like: Tensor) -> Tensor:
+    (count, rows, width), device = like.shape, like.device
+    seeds, draw = (torch.as_tensor(v, device=device).view(-1, 1) for v in probes[:2])
+    row = torch.arange(rows, device=device).repeat(count)[:, None]
+    seeds, offsets = (seeds.repeat(count, 1), 0 * row) if len(seeds) > 1 else (seeds, row * width)
+    numbers = torch.arange(count, device=device).repeat_interleave(rows)[:, None] + probes.first
+    make = normal if probes.gaussian else signs
+    counter = draw, contract.PROBE_STREAM + numbers
+    return make(seeds, offsets, width, *counter, state_dtype(like.dtype)).view(like.shape)
 
 
 def _step(operands: Operands, stage: int, needs: int, source: Tensor | None, dest: Tensor) -> None:
@@ -127,7 +147,8 @@ def _load(
     if uses & record.NOISE:
         time, draw = (records[:, word, None].detach() for word in (record.NOISE_TIME, record.DRAW))
         seeds, offsets = rows.own(operands.seeds), rows.numbers(contract.OFFSET)
-        inputs[record.ON_NOISE] = normal(seeds, offsets, operands.width, time, draw, state)
+        counter = time_word(time), draw.long()
+        inputs[record.ON_NOISE] = normal(seeds, offsets, operands.width, *counter, state)
     return inputs
 
 

@@ -1,4 +1,4 @@
-"""The Triton back end: picks a variant of the kernel and launches it."""
+"""The Triton back end: picks a variant of a kernel and launches it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._triton.probe import probe_kernel
 from .._triton.step import step_kernel
 from ..plan import record
-from .contract import Backend, Operands, Step, rows_and_width
+from .contract import PIECE, Backend, Operands, Probes, Step, rows_and_width
 from .native import current_stream
 
 _INTERPRETED = not isinstance(step_kernel, triton.JITFunction)
@@ -36,6 +37,21 @@ class Variant(NamedTuple):
     def programs(self, rows: int, width: int) -> int:
         quads = rows * -(-width // 4) if self.per_row else -(-rows * width // 4)
         return -(-quads // self.quads)
+
+
+class ProbeVariant(NamedTuple):
+    """The probe kernel's compile-time arguments."""
+
+    gaussian: bool
+    aligned: bool
+    team: int  # How many quads of a piece a program takes at a time.
+    quads: int
+    interpreted: bool
+
+    @classmethod
+    def choose(cls, gaussian: bool, width: int) -> "ProbeVariant":
+        team = min(triton.next_power_of_2(-(-width // 4)), PIECE // 4, 2 * _QUADS)
+        return cls(gaussian, width % 4 == 0, team, 2 * _QUADS, _INTERPRETED)
 
 
 class _Launcher:
@@ -102,6 +118,19 @@ class TritonBackend(Backend):
             launchers[key](source, dest, stage, *bound)
 
         return step
+
+    def probe(self, probes: Probes, values: Tensor, sums: Tensor | None) -> None:
+        (count, rows, width), (seed, draw) = values.shape, probes[:2]
+        variant = ProbeVariant.choose(probes.gaussian, width)
+        tasks = count * rows * -(-width // PIECE)
+        seeds = (seed, 0, int(len(seed) > 1)) if isinstance(seed, Tensor) else (None, seed, 0)
+        draws = (draw, 0) if isinstance(draw, Tensor) else (None, draw)
+        with torch.cuda.device(values.get_device()):
+            probe_kernel[(-(-tasks * variant.team // variant.quads),)](
+                *(values, sums, tasks, rows, width, probes.first, *seeds, *draws),
+                *map(tl.constexpr, variant) if _INTERPRETED else variant,
+                num_warps=WARPS,
+            )
 
     def immediate(
         self,

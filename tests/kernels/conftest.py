@@ -34,8 +34,8 @@ def kernel(request):
     """Every kernel that can run here, as (back end, device)."""
     cpu = torch.device("cpu")
     if request.param == "emulated-cuda":
-        entry = request.getfixturevalue("emulated_grid").step
-        return NativeBackend("cpu", ctypes.cast(entry, ctypes.c_void_p).value), cpu
+        entry = ctypes.c_void_p.in_dll(request.getfixturevalue("emulated_grid"), "kernels")
+        return NativeBackend("cpu", ctypes.addressof(entry)), cpu
     if isinstance(request.param, str):
         return NativeBackend("cpu", extension.cpu_kernels()[request.param]), cpu
     device = torch.empty(0, device=request.param.device).device

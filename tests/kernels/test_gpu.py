@@ -49,7 +49,7 @@ def test_more_than_2_to_the_31_elements(backend, per_row):
     last = rf.sample(flow, (rows, width), steps=2, seed=seed, backend=backend)[-1].float().cpu()
     torch.cuda.empty_cache()
     key, offset = (rows - 1, 0) if per_row else (5, (rows - 1) * width)
-    zero = torch.zeros(1, 1)
+    zero = torch.zeros(1, 1, dtype=torch.int64)
     start = normal(
         torch.tensor([[key]]), torch.tensor([[offset]]), width, zero, zero, torch.float32
     )

@@ -39,6 +39,6 @@ def test_a_stale_build_is_noticed(tmp_path):
 def test_more_than_2_to_the_31_elements_on_the_cpu():
     rows, width = 2**16 + 3, 2**15
     last = rf.noise((rows, width), seed=5, dtype=torch.bfloat16)[-1].clone()
-    place, zero = torch.tensor([[(rows - 1) * width]]), torch.zeros(1, 1)
+    place, zero = torch.tensor([[(rows - 1) * width]]), torch.tensor([[0]])
     expected = normal(torch.tensor([[5]]), place, width, zero, zero, torch.float32)[0]
     torch.testing.assert_close(last, expected.bfloat16())
