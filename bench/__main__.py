@@ -9,6 +9,7 @@ from pathlib import Path
 BENCHMARKS = {
     "step": "time per step with a network that costs nothing",
     "sample": "whole trajectories of real networks, with random weights",
+    "likelihood": "error at equal time, the exact trace, and the probe kernel alone",
     "accuracy": "error against network calls",
     "rewards": "how near tilt_by and steer come to the tilted law",
 }

@@ -4,9 +4,9 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-out=${1:?usage: bench/gpu.sh OUT [build check tests sample step]}
+out=${1:?usage: bench/gpu.sh OUT [build check tests sample step likelihood]}
 shift
-parts=${*:-build check tests sample step}
+parts=${*:-build check tests sample step likelihood}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1
 
@@ -38,12 +38,15 @@ sanitize() {
   has_gpu || { echo "No GPU, so no compute-sanitizer."; return; }
   # Without the caching allocator, each tensor's bounds are an allocation's bounds.
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=step_kernel \
-    "$python" -m pytest -q -m gpu tests/kernels/test_conformance.py -k "launch and not torch"
+    --kernel-name kns=probe_kernel \
+    "$python" -m pytest -q -m gpu tests/kernels/test_{conformance,probes}.py -k "launch and not torch"
 }
 
 part_step() { "$python" -m bench step --seconds 0.05 --out "$out"; }
 
 part_sample() { "$python" -m bench sample --out "$out"; }
+
+part_likelihood() { "$python" -m bench likelihood --seconds 0.05 --out "$out"; }
 
 failed=0
 for part in $parts; do

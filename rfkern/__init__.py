@@ -5,7 +5,10 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which has the compiled extension.
 __path__ = extend_path(__path__, __name__)
 
-from . import diffusers, grids, ops
+from . import diagnostics, diffusers, grids, ops
+from .features.density import LogProb
+from .features.divergence import Estimate, divergence
+from .features.likelihood import log_prob, sample_with_log_prob
 from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
 from .features.sampling import invert, sample, trajectory
@@ -51,12 +54,14 @@ __all__ = [
     "Affine",
     "Ancestral",
     "CaptureError",
+    "Estimate",
     "Euler",
     "Flow",
     "GaussianMixture",
     "Heun",
     "Interpolation",
     "Langevin",
+    "LogProb",
     "Method",
     "Midpoint",
     "Multistep",
@@ -77,13 +82,17 @@ __all__ = [
     "Tuned",
     "VariancePreserving",
     "__version__",
+    "diagnostics",
     "diffusers",
+    "divergence",
     "grids",
     "invert",
     "load_method",
+    "log_prob",
     "noise",
     "ops",
     "sample",
+    "sample_with_log_prob",
     "steer",
     "trajectory",
 ]

@@ -75,7 +75,9 @@ def normal_elements(
 
 
 @triton.jit
-def _sign_word(seed: tl.tensor, element: tl.tensor, when: tl.tensor, number: tl.tensor) -> tl.tensor:
+def _sign_word(
+    seed: tl.tensor, element: tl.tensor, when: tl.tensor, number: tl.tensor
+) -> tl.tensor:
     a, b, c, d = _words(seed, element >> 7, when, number)
     odd = (element & 32) != 0
     return tl.where((element & 64) != 0, tl.where(odd, d, c), tl.where(odd, b, a))

@@ -13,6 +13,7 @@ from ..kernels.conformance import mismatch, short_pass
 from ..kernels.contract import Backend, Operands
 from ..kernels.extension import extension
 from ..kernels.native import NativeBackend
+from ..kernels.probe_conformance import probe_mismatch, short_probe_pass
 from ..plan import record
 from ..plan.planner import plan
 from ..plan.trace import Brief
@@ -55,9 +56,9 @@ def check_backends() -> Iterator[Finding]:
 def _examine(name: str, device: torch.device, make: Callable[[], Backend]) -> Finding:
     try:
         backend = make()
-        error, worst = max(
-            ((mismatch(backend, device, c), c) for c in short_pass()), key=lambda e: e[0]
-        )
+        errors: dict[object, float] = {c: mismatch(backend, device, c) for c in short_pass()}
+        errors |= {c: probe_mismatch(backend, device, c) for c in short_probe_pass()}
+        worst, error = max(errors.items(), key=lambda item: item[1])
         if not error < 1:
             return Finding(name, str(device), failure=f"mismatch in {worst}", error=error)
         if name == "torch" or (name, device.type) == ("triton", "cpu"):  # Neither is for speed.

@@ -73,7 +73,7 @@ def noise(
         check_dtype("dtype", dtype)
     size, like = parse_shape("shape", shape), torch.empty(0, dtype=dtype, device=device)
     operator: Any = torch.ops.rfkern.noise if is_watched() else library.noise
-    return operator(size, *_seeds(seed, size[0], like), like.dtype, like.device, backend)
+    return operator(size, *seeds_for(seed, size[0], like), like.dtype, like.device, backend)
 
 
 def _step(
@@ -89,7 +89,7 @@ def _step(
 ) -> Tensor:
     check_state("x", x)
     check_state("output", output)
-    key, keys = (0, None) if rate is None else _seeds(seed, len(x), x)
+    key, keys = (0, None) if rate is None else seeds_for(seed, len(x), x)
     if is_on_hand(t) and is_on_hand(t_next):
         t, t_next = as_number(t), as_number(t_next)
         weights = _weights_at(interpolation, prediction, rate, t, t_next)
@@ -122,7 +122,7 @@ def _weights_at(
     return tuple(_apply(reading, rate, t, t_next, *unit) for unit in basis)
 
 
-def _seeds(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:
+def seeds_for(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:
     """A key by value, or else keys on the device."""
     capturing = (
         like.is_cuda

@@ -14,10 +14,11 @@ from ..plan.trace import Action
 from ..runtime.failure import NonFiniteError
 from ..runtime.pending import Pending
 from ..runtime.pool import Pool
+from ..runtime.probing import Count, Probing
 from ..runtime.request import Request, Start, Varying, make_request, parse_shape, parse_start
 from ..runtime.runner import Compile, Runner
 from ..runtime.schedule import Route, schedule_for
-from ..runtime.seeds import Seed
+from ..runtime.seeds import Seed, parse_seed
 from ..runtime.untraced import untraced
 from ..theory.cond import Cond
 from ..theory.flow import Flow, check_flow
@@ -26,6 +27,7 @@ from ..theory.methods.base import check_method, steps_for
 from ..theory.networks import check_state, state_dtype
 from ..theory.per_row import PerRow
 from ..theory.steps import Steps
+from .density import LogProb, log_density, starting_state
 
 Callback: TypeAlias = Callable[[int, float, Tensor], Tensor | None]
 
@@ -166,6 +168,60 @@ class Sampler:
         )
         return self._sample(request, progress, grad)
 
+    @untraced
+    def log_prob(
+        self,
+        x: Tensor,
+        *,
+        probes: Count = None,
+        estimator: str = "vjp",
+        distribution: str = "rademacher",
+        chunk: int | None = None,
+        seed: Seed = None,
+        cond: Cond | None = None,
+        steps: Steps | None = None,
+        guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
+        progress: bool = False,
+        grad: bool = False,
+    ) -> LogProb:
+        """Each row's log density, as `rfkern.log_prob` finds it."""
+        check_state("x", x)
+        probing = Probing.of(x.shape[1:].numel(), probes, estimator, distribution, chunk)
+        given = Varying(seed, cond, guidance, tilt, probing)
+        return self._measure(x, given, steps, progress, grad, inverted=True)[1]
+
+    @untraced
+    def sample_with_log_prob(
+        self,
+        start: Start,
+        *,
+        probes: Count = None,
+        estimator: str = "vjp",
+        distribution: str = "rademacher",
+        chunk: int | None = None,
+        seed: Seed = None,
+        cond: Cond | None = None,
+        steps: Steps | None = None,
+        guidance: PerRow | None = None,
+        tilt: tuple[Tensor, PerRow] | None = None,
+        progress: bool = False,
+        grad: bool = False,
+    ) -> tuple[Tensor, LogProb]:
+        """Samples and their log densities, as `rfkern.sample_with_log_prob` finds them."""
+        state, shape = parse_start(start)
+        probing = Probing.of(shape[1:].numel(), probes, estimator, distribution, chunk)
+        dtype = self._flow.placement()[0] if state is None else state.dtype
+        if state is None:
+            grid = self._steps if steps is None else steps_for(self._method, steps)
+            first = self._flow.span.start if isinstance(grid, int) else grid[0]
+            seed = parse_seed(seed, shape[0])
+            state = starting_state(self._flow, shape, first, seed)
+        given = Varying(seed, cond, guidance, tilt, probing)
+        samples, density = self._measure(state, given, steps, progress, grad, inverted=False)
+        with torch.set_grad_enabled(grad):
+            return samples.to(dtype), density
+
     def warmup(
         self, shapes: Iterable[Sequence[int]], *, callback: Callback | None = None, **examples: Any
     ) -> None:
@@ -213,9 +269,28 @@ class Sampler:
         state, shape = parse_start(start)
         grid = self._steps if steps is None else steps_for(self._method, steps)
         route = Route(self._method, grid, state is None, observed, inverted, weighed)
+        route = route if given.probing is None else route._replace(probed=True)
         backend = "torch" if grad else self._backend
         make = torch.enable_grad()(make_request) if grad else make_request
         return make(self._flow, route, state, shape, backend, given)
+
+    def _measure(
+        self,
+        x: Tensor,
+        given: Varying,
+        steps: Steps | None,
+        progress: bool,
+        grad: bool,
+        inverted: bool,
+    ) -> tuple[Tensor, LogProb]:
+        self._flow.noise_at(0.0)  # Refuses a deformed flow before any work.
+        dtype, device = self._flow.placement(x)
+        with torch.set_grad_enabled(grad):
+            request = self._request(x, given, steps, grad=grad, inverted=inverted)
+            x = x.to(device, state_dtype(dtype), copy=not inverted)
+            request = request._replace(start=x, sums=x.new_empty(2, len(x)))
+            end = self._sample(request, progress, grad)
+            return end, log_density(self._flow, request, end if inverted else x, inverted)
 
     def _sample(self, request: Request, progress: bool, grad: bool) -> Tensor:
         if not progress:

@@ -52,7 +52,7 @@ def sample(
     Raises:
         NonFiniteError: If a NaN or an infinity appears. It names the row and the step.
     """
-    sampler = _sampler(flow, steps, method, backend)
+    sampler = passing_sampler(flow, steps, method, backend)
     return sampler(start, seed=seed, cond=cond, progress=progress, callback=callback, grad=grad)
 
 
@@ -70,7 +70,7 @@ def trajectory(
     grad: bool = False,
 ) -> Trajectory:
     """As `sample`, but returns `(times, states)`: the state at every time of the grid."""
-    sampler = _sampler(flow, steps, method, backend)
+    sampler = passing_sampler(flow, steps, method, backend)
     return sampler.trajectory(start, seed=seed, cond=cond, progress=progress, grad=grad)
 
 
@@ -91,11 +91,14 @@ def invert(
     `steps` is as for `sample`: a count, or increasing times, which are then run backwards. `x` is
     the state at the last time, and the result the state at the first.
     """
-    sampler = _sampler(flow, steps, method, backend)
+    sampler = passing_sampler(flow, steps, method, backend)
     return sampler.invert(x, cond=cond, progress=progress, grad=grad)
 
 
-def _sampler(flow: Flow, steps: Steps | None, method: Method, backend: str | None) -> Sampler:
+def passing_sampler(
+    flow: Flow, steps: Steps | None, method: Method, backend: str | None
+) -> Sampler:
+    """A sampler for one call."""
     sampler = Sampler(flow, steps=steps, method=method, backend=backend)
     sampler._runner.pool = _POOL
     return sampler

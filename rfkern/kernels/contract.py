@@ -109,7 +109,7 @@ class Operands:
 
 
 class Probes(NamedTuple):
-    """Which probes a launch is about. A tensor is int64 and on the device, so a graph follows it."""
+    """The probes of a launch. A tensor is int64 and on the device, so a graph follows it."""
 
     seed: int | Tensor  # One, or one for each row.
     draw: int | Tensor = 0

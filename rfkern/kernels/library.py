@@ -1,4 +1,4 @@
-"""The step kernel as operators of `torch.library`, for torch.compile and autograd.
+"""The kernels as operators of `torch.library`, for torch.compile and autograd.
 
 Both steps compute `a·x + b·output + c·noise` into a new tensor. `rfkern::step` takes its numbers by
 value, and `rfkern::step_rows` reads short records from the device. Users call `rfkern.ops`.
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..plan import record
 from ..theory.networks import state_dtype
 from .backends import backend_for
-from .contract import Operands, fits, rows_and_width
+from .contract import Operands, Probes, fits, rows_and_width
 
 _library = torch.library.Library("rfkern", "DEF")
 _library.define(
@@ -27,6 +27,9 @@ _library.define(
     "noise(SymInt[] shape, SymInt seed, Tensor? seeds, ScalarType dtype, Device device, "
     "str? backend) -> Tensor"
 )
+_PROBES = "SymInt seed, Tensor? seeds, SymInt draw, Tensor? draws, bool gaussian, str? backend"
+_library.define(f"probes(SymInt[] shape, ScalarType dtype, Device device, {_PROBES}) -> Tensor")
+_library.define(f"probe_dot(Tensor values, {_PROBES}) -> Tensor")
 
 _START_NOISE = (record.NOISE, 0.0, record.START_STREAM, 0.0, 0.0, 0.0, 1.0, 0.0)
 
@@ -85,6 +88,22 @@ def noise(
     return result
 
 
+def probes(shape: Sequence[int], dtype: torch.dtype, device: torch.device, *which: Any) -> Tensor:
+    result = torch.empty(shape, dtype=dtype, device=device)
+    return backend_for(which[-1], result.device).make_probes(_probes(*which[:-1]), result)
+
+
+def probe_dot(values: Tensor, *which: Any) -> Tensor:
+    backend = backend_for(which[-1], values.device)
+    return backend.reduce_probes(_probes(*which[:-1]), values, _zero_sums(values))
+
+
+def _probes(
+    seed: int, seeds: Tensor | None, draw: int, draws: Tensor | None, gaussian: bool
+) -> Probes:
+    return Probes(seed if seeds is None else seeds, draw if draws is None else draws, gaussian)
+
+
 def _uses(noisy: bool) -> int:
     return record.SOURCE | record.TARGET | (record.NOISE if noisy else 0)
 
@@ -116,6 +135,25 @@ def _empty_noise(
     return torch.empty(shape, dtype=dtype, device=device)
 
 
+def _empty_probes(shape: Sequence[int], dtype: Any, device: Any, *_: object) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _zero_sums(values: Tensor, *_: object) -> Tensor:
+    return values.new_zeros(values.shape[:2], dtype=state_dtype(values.dtype))
+
+
+def _keep_probes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    values, *ctx.which = inputs
+    ctx.like = values.shape, values.dtype, values.device
+
+
+def _dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    made = torch.ops.rfkern.probes(*ctx.like, *ctx.which)
+    grad = grad.view(*grad.shape, *[1] * (made.ndim - 2))
+    return (grad * made).to(made.dtype), *[None] * len(ctx.which)
+
+
 def _keep_weights(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.dtype = inputs[1].dtype
     if not isinstance(inputs[2], Tensor):
@@ -136,14 +174,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return (a * grad).to(grad.dtype), (b * grad).to(ctx.dtype), *others
 
 
-def _register(kernel: Any, fake: Any) -> None:
+def _register(kernel: Any, fake: Any, backward: Any = None, keep: Any = None) -> None:
     name = f"rfkern::{kernel.__name__}"
     _library.impl(kernel.__name__, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(name, fake, lib=_library)
-    if kernel is not noise:
-        torch.library.register_autograd(name, _backward, setup_context=_keep_weights, lib=_library)
+    if backward is not None:
+        torch.library.register_autograd(name, backward, setup_context=keep, lib=_library)
 
 
-_register(step, _like_x)
-_register(step_rows, _like_x)
+_register(step, _like_x, _backward, _keep_weights)
+_register(step_rows, _like_x, _backward, _keep_weights)
 _register(noise, _empty_noise)
+_register(probes, _empty_probes)
+_register(probe_dot, _zero_sums, _dot_backward, _keep_probes)

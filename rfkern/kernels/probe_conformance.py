@@ -27,7 +27,10 @@ class ProbeCase:
 
 def short_probe_pass() -> list[ProbeCase]:
     return [
-        *(ProbeCase(dtype=dtype, width=4100, gaussian=i % 2 == 1) for i, dtype in enumerate(DTYPES)),
+        *(
+            ProbeCase(dtype=dtype, width=4100, gaussian=i % 2 == 1)
+            for i, dtype in enumerate(DTYPES)
+        ),
         ProbeCase(rows=1001, width=2, on_device=True),
         ProbeCase(rows=41, width=7, seed_per_row=True, misaligned=True),
     ]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -16,7 +16,7 @@ from ..theory.readings import Reading
 from . import record
 from .forms import Form
 from .liveness import liveness
-from .trace import Action, Brief, TracedStage, trace
+from .trace import PROBED, Action, Brief, TracedStage, trace
 
 _OPERAND_FLAGS = {
     record.ON_SOURCE: record.SOURCE,
@@ -114,6 +114,16 @@ def stacked(plans: Sequence[Plan], typical: Plan) -> Plan:
     stages = tuple(s._replace(needs=rest if s.number else first) for s in typical.stages)
     table, planes = np.concatenate([one.table for one in plans]), max(one.planes for one in every)
     return dataclasses.replace(typical, table=table, stages=stages, planes=planes)
+
+
+def probed(made: Plan, wanted: Iterable[bool]) -> Plan:
+    """The plan, with the divergence taken in each network call that is `wanted`."""
+    flags, probing = iter(wanted), {call: probe for probe, call in PROBED.items()}
+    stages = tuple(
+        s._replace(action=probing[s.action]) if s.action in probing and next(flags) else s
+        for s in made.stages
+    )
+    return dataclasses.replace(made, stages=stages)
 
 
 def _tabulate(stages: list[TracedStage]) -> tuple[npt.NDArray[np.float64], int]:

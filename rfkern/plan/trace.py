@@ -31,6 +31,12 @@ class Action(IntEnum):
     FETCH = 7  # Hand back the tilt's target, when the source's mean has its operand.
     WEIGH = 8  # Show the predicted data, and reorder the rows as the host answers.
     FINISH = 9
+    PROBE = 10  # A call whose divergence is taken too.
+    PROBE_GUIDED = 11
+
+
+# The call that each probing action makes.
+PROBED = {Action.PROBE: Action.CALL, Action.PROBE_GUIDED: Action.CALL_GUIDED}
 
 
 class Brief(NamedTuple):
@@ -46,6 +52,18 @@ class Brief(NamedTuple):
     from_data: bool = False  # The start is at t = 1, just past the first time.
     eta: float | None = None
     weighed: bool = False
+
+    @property
+    def scaled_eta(self) -> float:
+        return (self.eta or 0.0) * (self.source.std or 1.0) ** 2
+
+    @property
+    def entry_scale(self) -> float:
+        """What brings the given state to the first time."""
+        if not self.from_data:
+            return 1.0
+        first, end = self.reading.interpolation.points([self.times[0], self.reading.span.end])
+        return float(first.alpha / end.alpha)
 
 
 @dataclass(slots=True)
@@ -97,8 +115,7 @@ class _Tracer:
             target = self._shared()
             if brief.source.has_mean:
                 target = self._emit(0.0 * target, Action.FETCH)
-            variance = (brief.source.std or 1.0) ** 2
-            oracle = oracle._replace(eta=brief.eta * variance, target=lambda: target)
+            oracle = oracle._replace(eta=brief.scaled_eta, target=lambda: target)
         weigh = partial(self._emit, action=Action.WEIGH) if brief.weighed else None
         return MethodFlow(brief.reading, oracle, self._draw, weigh)
 
@@ -107,7 +124,7 @@ class _Tracer:
             return math.hypot(first.alpha, first.beta) * self._draw()
         if self._brief.from_data:
             end = self._brief.reading.interpolation.at(self._brief.reading.span.end)
-            return (first.alpha / end.alpha) * self._inward(self._operand(record.ON_SOURCE), end)
+            return self._brief.entry_scale * self._inward(self._operand(record.ON_SOURCE), end)
         return self._inward(self._operand(record.ON_SOURCE), first)
 
     def _outward(self, z: Form, now: Point) -> Form:

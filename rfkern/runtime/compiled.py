@@ -2,6 +2,7 @@
 
 import itertools
 import types
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,13 +21,21 @@ def _call(net: Network, x: Tensor, t: Tensor, cond: Cond) -> Tensor:
 
 class CompiledNetwork:
     def __init__(self, net: Network) -> None:
-        # Dynamo keeps its variants, and its limit on them, by code object: each network gets one.
-        code = _call.__code__.replace(co_name=f"network_{next(_numbers)}")
-        self._net, self._compiled = net, torch.compile(types.FunctionType(code, globals()))
+        self.plain = net
+        self.functions: dict[object, Callable[..., Any]] = {}
+        self._compiled = self.compiled(_call)
 
     def __call__(self, x: Tensor, t: Tensor, **cond: Any) -> Tensor:
         cond = map_leaves(_any_batch, cond) if cond else cond
-        return self._compiled(self._net, _any_batch(x), _any_batch(t), cond)
+        return self._compiled(self.plain, _any_batch(x), _any_batch(t), cond)
+
+    def compiled(self, function: Any) -> Callable[..., Any]:
+        """A function that calls the plain network, compiled for this network alone."""
+        if function not in self.functions:
+            # Dynamo keeps its variants, and its limit on them, by code object.
+            code = function.__code__.replace(co_name=f"network_{next(_numbers)}")
+            self.functions[function] = torch.compile(types.FunctionType(code, function.__globals__))
+        return self.functions[function]
 
 
 def always_compiling() -> AbstractContextManager[object]:

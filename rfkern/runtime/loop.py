@@ -7,26 +7,33 @@ import torch
 from torch import Tensor
 
 from ..plan.planner import Stage
-from ..plan.trace import Action
+from ..plan.trace import PROBED, Action
 from ..theory.cond import Cond
 from ..theory.networks import Network
 from .request import Request
+from .tally import Tally
 from .workspace import Workspace
 
-# The network's output for what is in the workspace, by the number of branches.
+# The network's output for what is in the workspace, by the action that asks for it.
 Calls: TypeAlias = Mapping[int, Callable[[], Tensor]]
 
 
 def bind_calls(space: Workspace, net: Network, conds: Mapping[int, Cond]) -> Calls:
-    def bind(x: Tensor, t: Tensor, cond: Cond) -> Callable[[], Tensor]:
-        shape, as_source = x.shape, space.as_source
+    def bind(count: Action, tally: Tally | None = None) -> Callable[[], Tensor]:
+        (x, t), cond, as_source = space.arguments[count], conds[count], space.as_source
+        shape = x.shape
         if not shape.numel():  # Many networks cannot take an empty batch, and none need to.
             return lambda: x
+        if tally is not None:
+            return lambda: as_source(tally.call(net, x, t, cond), shape)
         # New aliases, so that a network's `requires_grad_` or `unsqueeze_` lasts for one call.
         alias = Tensor.clone if torch.is_grad_enabled() else Tensor.detach
         return lambda: as_source(net(alias(x), alias(t), **cond), shape)
 
-    return {count: bind(x, t, conds[count]) for count, (x, t) in space.arguments.items()}
+    calls: dict[int, Callable[[], Tensor]] = {count: bind(count) for count in space.arguments}
+    if space.tally is not None:
+        calls |= {action: bind(PROBED[action], space.tally) for action in space.tally.actions}
+    return calls
 
 
 def advance(
@@ -59,6 +66,8 @@ def run(space: Workspace, request: Request, calls: Calls, stages: Sequence[Stage
         calls = {count: _followed_by(call, request.on_call) for count, call in calls.items()}
     source = None if start is None else space.as_source(start, layout.shape)
     source = advance(space, request, stages[:-1], source, calls)
+    if request.sums is not None and space.tally is not None:
+        request.sums.copy_(space.tally.sums)
 
     dtype = layout.dtype if start is None else start.dtype
     written = dtype if dtype in space.dtypes else space.state_dtype

@@ -97,7 +97,8 @@ class Rehearsal(TorchDispatchMode):
                 "a shape in it depends on a tensor's values",
                 "Use torch.where in place of a mask",
             )
-        elsewhere = [tensor for tensor in inputs + outputs if tensor.device != self._device]
+        # Forward-mode differentiation works out shapes on the meta device.
+        elsewhere = [t for t in inputs + outputs if t.device != self._device and not t.is_meta]
         copies = operator in (aten._to_copy.default, aten.copy_.default)
         lifted = operator is aten.lift_fresh.default and not outputs[0].is_cpu
         if lifted or any(copies or tensor.numel() > 1 for tensor in elsewhere):

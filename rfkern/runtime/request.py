@@ -17,6 +17,7 @@ from ..theory.flow import Flow
 from ..theory.networks import check_state, state_dtype
 from ..theory.per_row import PerRow, check_rows, parse_per_row
 from ..theory.tilt import Tilt
+from .probing import Probing
 from .schedule import Route, Schedule, schedule_for
 from .seeds import Seed, parse_seed
 
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     scales: int
     targets: int
     tables: int
+    probing: Probing | None = None
 
 
 class Request(NamedTuple):
@@ -55,15 +57,17 @@ class Request(NamedTuple):
     hosts: dict[Action, Host]
     states: Tensor | None = None  # Where observed states are to be kept.
     on_call: Callable[[], object] | None = None
+    sums: Tensor | None = None  # Where the tally of divergences is to be kept.
 
 
 class Varying(NamedTuple):
-    """What a call may pass beside its start. None of it changes the launches."""
+    """What a call may pass beside its start."""
 
     seed: Seed = None
     cond: Cond | None = None
     guidance: PerRow | None = None
     tilt: tuple[Tensor, PerRow] | None = None
+    probing: Probing | None = None
 
 
 def make_request(
@@ -93,7 +97,8 @@ def make_request(
             target = mean
             if tilt is not None:
                 hosts[Action.FETCH] = lambda _, state: upload(tilt.target, state)
-    key = None if given.seed is None and not schedule.plan.noisy else parse_seed(given.seed, rows)
+    drawing = schedule.plan.noisy or (given.probing is not None and given.probing.count is not None)
+    key = parse_seed(given.seed, rows) if drawing or given.seed is not None else None
 
     layout = Layout(
         backend_for(backend, device),
@@ -105,6 +110,7 @@ def make_request(
         len(scale) if isinstance(scale, Tensor) else 1,
         0 if target is None else len(target),
         1 if tables is None else min(rows, MOST_ETAS),
+        given.probing,
     )
     return Request(layout, schedule, start, key, scale, target, tables, conds, hosts)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..plan import record
-from ..plan.planner import Plan, plan, stacked
+from ..plan.planner import Plan, plan, probed, stacked
+from ..plan.quadrature import quadrature
 from ..plan.trace import Brief
 from ..theory.flow import Flow
 from ..theory.methods import Method
@@ -29,6 +30,7 @@ class Route(NamedTuple):
     inverted: bool
     weighed: bool = False
     etas: tuple[float, ...] = ()  # Of a tilt. The table is not linear in η, so each has its own.
+    probed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +38,9 @@ class Schedule:
     plan: Plan
     times: tuple[float, ...]  # As the user counts them, in the order of the run.
     table: Tensor  # In float64, on the host.
+    # With a row for each table: the weights of the probed calls, and the quadrature's constant.
+    weights: Tensor | None = None
+    constants: Tensor | None = None
 
 
 def schedule_for(flow: Flow, route: Route) -> Schedule:
@@ -61,6 +66,10 @@ def _make(flow: Flow, route: Route) -> Schedule:
     from_data = route.inverted and isinstance(route.steps, int) and times[0] < span.end
     ends = route.from_noise, route.observed, source, deformation is not None, from_data
     brief = Brief(flow.reading, route.method, inner, *ends, weighed=route.weighed)
+    weights = constants = None
+    if route.probed:  # First, since it names the trouble with a stochastic method.
+        rules = [quadrature(brief._replace(eta=eta)) for eta in route.etas or (None,)]
+        constants, weights = (torch.from_numpy(np.array(part)) for part in zip(*rules, strict=True))
     if route.etas:
         # Some η, such as 0, need fewer operands. They get the usual launches, and so its graph.
         typical, *plans = (plan(brief._replace(eta=eta)) for eta in (1.0, *route.etas))
@@ -73,4 +82,8 @@ def _make(flow: Flow, route: Route) -> Schedule:
         calls = (table[:, record.USES].astype(np.int64) & record.TIME) != 0
         called_at = table[calls, record.NEXT_TIME].tolist()
         table[calls, record.NEXT_TIME] = [flow.network_time(t) for t in called_at]
-    return Schedule(made, (span.end, *times[1:]) if from_data else times, torch.from_numpy(table))
+    if weights is not None:
+        wanted = (weights.abs() > 1e-13 * weights.abs().max()).any(dim=0)
+        made, weights = probed(made, wanted.tolist()), weights[:, wanted]
+    times = (span.end, *times[1:]) if from_data else times
+    return Schedule(made, times, torch.from_numpy(table), weights, constants)

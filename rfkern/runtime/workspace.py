@@ -16,10 +16,12 @@ from ..kernels.contract import (
 )
 from ..plan import record
 from ..plan.planner import Plan
+from ..plan.trace import PROBED
 from ..theory.devices import upload
 from ..theory.networks import check_output, state_dtype
 from .request import Layout, Request
 from .schedule import Schedule
+from .tally import Tally
 
 
 class Workspace:
@@ -47,6 +49,10 @@ class Workspace:
             self.row_table = None
             if layout.tables > 1:
                 self.row_table = plain_rows(rows, width, layout.seeds > 1, layout.device)
+            self.tally = None
+            if layout.probing is not None:
+                probed = [stage.action for stage in plan.stages if stage.action in PROBED]
+                self.tally = Tally(layout, layout.probing, probed, self.seeds, self.scales)
             # The network's arguments, by the number of branches in the call.
             self.arguments = {
                 count: (self.input[: count * rows], self.times[: count * rows])
@@ -58,6 +64,7 @@ class Workspace:
         )  # fmt: skip
         self.step = layout.backend.bind(operands)
         self.buffers = [value for value in vars(self).values() if isinstance(value, Tensor)]
+        self.buffers += [] if self.tally is None else self.tally.buffers
         self.nbytes = sum(buffer.nbytes for buffer in self.buffers)
         self.dtypes = frozenset(d for d in (state, torch.bfloat16, torch.float16) if fits(d, state))
         self._times_address = self.times.data_ptr()
@@ -75,6 +82,8 @@ class Workspace:
             upload(request.target, self.target)
         if request.tables is not None and self.row_table is not None:
             upload(request.tables * len(request.schedule.plan.stages), self.row_table[:, FIRST])
+        if self.tally is not None:
+            self.tally.load(request)
 
     def first_failure(self) -> Tensor:
         """The flag of the earliest stage, whichever table its row follows."""

@@ -29,6 +29,7 @@ from .networks import (
 )
 from .per_row import PerRow, parse_per_row
 from .prediction import Prediction, affine_prediction, deformed_prediction
+from .prior import Prior
 from .readings import Direct, Oracle, Reading, Span
 from .reward import LogReward, check_reward, differentiable, rewarded
 from .scalars import Scalar, checked_number, checked_time
@@ -205,6 +206,15 @@ class Flow:
         """
         new, old = Deformation(forward, inverse, time), self.deformation
         return self._with(deformation=new if old is None else new.after(old))
+
+    def noise_at(self, t: float) -> Prior:
+        """The law of the starting state of a grid that begins at `t`."""
+        if self.deformation is not None:
+            raise ValueError(
+                "A deformed flow's density needs the determinant of its map. Use the undeformed "
+                "flow, and add that yourself."
+            )
+        return Prior(self.interpolation.at(t), self.source)
 
     def check_tiltable(self) -> None:
         if self.deformation is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .cond import Cond, children, per_row, rebuilt
 from .interpolations import Interpolation, Point
-from .networks import Network, check_output, state_dtype, wrapping
+from .networks import Network, check_output, row_values, state_dtype, wrapping
 from .per_row import check_rows
 from .readings import Oracle, Reading, Span
 from .scalars import Scalar, Value
@@ -68,12 +68,11 @@ class Guidance:
         doubled = torch.cat([x, x])
         output = net(doubled, torch.cat([t, t]), **self.both(cond, len(x), x.device))
         check_output(output, torch.Size([2 * len(x), *x.shape[1:]]))
-        conditional, null = output.to(state_dtype(x.dtype)).unflatten(0, (2, len(x)))
         scale = self.scale
         if isinstance(scale, Tensor):
-            scale = scale.to(null).view(-1, *[1] * (x.ndim - 1))
-        guided = null + scale * (conditional - null)
-        return guided.where(where, conditional) if isinstance(where, Tensor) else guided
+            scale = row_values("scale", scale, x)
+        guided = guided_output(output, scale)
+        return guided.where(where, output[: len(x)]) if isinstance(where, Tensor) else guided
 
     def folded_into(self, net: Network) -> Network:
         """The guided network, for further guidance around it."""
@@ -82,6 +81,12 @@ class Guidance:
                 "Only the last guidance of a flow may have an interval, or a scale for each row."
             )
         return wrapping(net, lambda x, t, **cond: self.call(net, x, t, cond))
+
+
+def guided_output(output: Tensor, scale: Scalar) -> Tensor:
+    """From the output of both branches, in the state's precision."""
+    conditional, null = output.to(state_dtype(output.dtype)).unflatten(0, (2, len(output) // 2))
+    return null + scale * (conditional - null)
 
 
 class _Same:

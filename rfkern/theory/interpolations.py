@@ -165,7 +165,8 @@ class Tabulated(_UnitCircle):
         n = clamp(self._size * (1 - t) - 1, low=0.0)
         # A network that truncates n must get 399, and not the 398.99997 of a float32 time.
         whole = library(n).floor(n + 0.5)
-        return where(abs(n - whole) < 2e-7 * self._size, 1.0 * whole, n)
+        whole = whole + (n - n.detach() if isinstance(n, Tensor) else 0.0)  # Keeps dn/dt.
+        return where(abs(n - whole) < 2e-7 * self._size, whole, n)
 
     def _segment(self, index: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The segment that `index` falls in: its number, and log α at its two ends."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .cond import Cond, map_leaves
+from .derivatives import savable
 from .networks import Network, row_values, wrapping
 from .prediction import Prediction
 from .readings import Direct
@@ -75,7 +76,7 @@ def rewarded(
         recording, now = torch.is_grad_enabled(), reading.interpolation.at(row_values("t", t, x))
         with torch.inference_mode(False), torch.set_grad_enabled(jacobian or recording):
             x = x.to(t.dtype, copy=True).requires_grad_(jacobian or x.requires_grad)
-            read = predict(x, _savable(t), map_leaves(_savable, cond))
+            read = predict(x, savable(t), map_leaves(savable, cond))
             with torch.enable_grad():
                 data = read.data.requires_grad_()
                 total = log_rewards(log_reward, data).sum()
@@ -94,9 +95,3 @@ def rewarded(
         return reading.output(data, noise, now)
 
     return net
-
-
-def _savable(leaf: Any, path: str = "") -> Any:
-    """Autograd cannot save a tensor that was made under inference mode."""
-    compiling = torch.compiler.is_compiling()
-    return leaf.clone() if isinstance(leaf, Tensor) and (compiling or leaf.is_inference()) else leaf

@@ -87,6 +87,13 @@ class Source:
             return x / factor**2
         return torch.cholesky_solve(x.reshape(len(x), len(factor)).T, factor).T.reshape(x.shape)
 
+    def log_volume(self, like: Tensor) -> Tensor:
+        """log det L for each row of a batch."""
+        factor = self.factor.like(like)
+        if self.dense:
+            return factor.diagonal().log().sum()
+        return factor.log().expand_as(like).reshape(len(like), like.shape[1:].numel()).sum(dim=1)
+
     def _times(self, x: Tensor, factor: Tensor) -> Tensor:
         if not self.dense:
             return factor * x

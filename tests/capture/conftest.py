@@ -4,7 +4,7 @@ import torch
 import rfkern as rf
 from rfkern.kernels.backends import backend_for
 from rfkern.runtime.recorder import RECORDERS
-from tests.capture.stand_in import StandIn, recorded
+from tests.capture.stand_in import StandIn, recorded, taped
 from tests.support import FUSED_ON_GPU, SmallNet, Target
 
 
@@ -14,6 +14,7 @@ def stand_in(monkeypatch):
     monkeypatch.setitem(RECORDERS, "cpu", StandIn)
     monkeypatch.setattr(backend, "capturable", True)
     monkeypatch.setattr(backend, "bind", recorded(backend.bind))
+    monkeypatch.setattr(backend, "probe", taped(backend.probe))
 
 
 class Rig:

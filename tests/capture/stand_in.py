@@ -36,7 +36,7 @@ class Tape(TorchDispatchMode):
             for operator, args, kwargs, result in self.entries:
                 again = operator(*args, **kwargs)
                 for kept, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
-                    if isinstance(kept, torch.Tensor):
+                    if isinstance(kept, torch.Tensor) and not kept._is_zerotensor():
                         kept.copy_(new)
 
 
@@ -71,17 +71,16 @@ class StandIn:
         pass
 
 
+def taped(kernel):
+    """Wraps a kernel, so that its launches land on the tape too."""
+
+    def launch(*arguments):
+        if tape := getattr(recording, "tape", None):
+            tape.entries.append((kernel, arguments, {}, None))
+        kernel(*arguments)
+
+    return launch
+
+
 def recorded(bind):
-    """Wraps a back end's `bind`, so that its launches land on the tape too."""
-
-    def bind_and_record(operands):
-        step = bind(operands)
-
-        def launch(*arguments):
-            if tape := getattr(recording, "tape", None):
-                tape.entries.append((step, arguments, {}, None))
-            step(*arguments)
-
-        return launch
-
-    return bind_and_record
+    return lambda operands: taped(bind(operands))

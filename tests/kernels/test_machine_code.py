@@ -27,6 +27,14 @@ def kernels_in(cubin):
     return dict(zip(parts[1::2], parts[2::2], strict=True))
 
 
+def compile_cuda(name, architecture, folder):
+    options = ["-std=c++17", "-O3", "-cubin", f"-arch=sm_{architecture}"]
+    subprocess.run(
+        ["nvcc", *options, ROOT / f"csrc/cuda/{name}.cu", "-o", folder / name], check=True
+    )
+    return folder / name
+
+
 def assert_lean(cubin):
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", cubin))) == {"0"}
     for name, sass in kernels_in(cubin).items():
@@ -40,9 +48,7 @@ def assert_lean(cubin):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 @each_architecture
 def test_cuda_kernels_do_not_spill_and_access_128_bits(architecture, tmp_path):
-    cubin = tmp_path / "step.cubin"
-    options = ["-std=c++17", "-O3", "-cubin", f"-arch=sm_{architecture}"]
-    subprocess.run(["nvcc", *options, ROOT / "csrc/cuda/step.cu", "-o", cubin], check=True)
+    cubin = compile_cuda("step", architecture, tmp_path)
     assert_lean(cubin)
     # In the plain Euler variant, both loads and both stores of a quad are wide.
     (euler,) = (
@@ -72,3 +78,20 @@ def test_triton_runs_philox_once_a_quad_and_in_registers(architecture, triton_cu
     multiplies = re.findall(r"IMAD\.(?:HI|WIDE)\.U32 .*-0x(?:2daee0ad|326172a9)", sass)
     assert 16 <= len(multiplies) <= 20  # Products of constants are folded.
     assert not re.search(r"\b(LDS|STS)\b", sass)
+
+
+def test_triton_probe_kernels_do_not_spill_and_access_whole_quads(triton_cubins):
+    wide = {"signs": "STG.E.128", "dot": "LDG.E.64", "short": "LDG.E.128", "odd": "LDG.E.U16"}
+    for name, access in wide.items():
+        (sass,) = kernels_in(triton_cubins / f"probe-{name}.cubin").values()
+        assert not re.search(r"\b(LDL|STL)\b", sass), name
+        assert access in sass, name
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+def test_cuda_probe_kernels_do_not_spill_and_access_whole_quads(tmp_path):
+    kernels = kernels_in(compile_cuda("probe", 90, tmp_path))
+    assert len(kernels) == 16
+    for name, sass in kernels.items():
+        assert not re.search(r"\b(LDL|STL)\b", sass), name
+        assert "ELb1EEE" not in name or re.search(r"(LD|ST)G\.E\.128", sass), name

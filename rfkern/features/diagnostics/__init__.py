@@ -1,0 +1,1 @@
+"""What the theory can measure of a flow."""
