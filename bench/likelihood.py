@@ -15,14 +15,14 @@ from . import likelihood_peers
 from .likelihood_cases import CASES, Case
 from .likelihood_peers import Peer
 from .report import Settings, print_table, save, shape_name
-from .timing import interleaved
+from .timing import Run, interleaved
 
 Row: TypeAlias = dict[str, object]
 
 # Everyone gets the time that the quicker peer takes for this many midpoint steps.
 STEPS = 32
 PEER_METHODS = {"midpoint": 2, "rk4": 4}
-OUR_METHODS = {rf.Midpoint(): (8, 16, 32), rf.Multistep(): (16, 32, 48)}
+OUR_METHODS = {rf.Midpoint(): (8, 16, 32), rf.Multistep(): (16, 24, 32, 48)}
 PROBE_SHAPES = [(1, 1, 1600), (4, 64, 64), (2, 16, 3072), (1, 16, 262_144), (1, 100_000, 2)]
 PAST_GPU_CACHE = (1, 256, 262_144)
 
@@ -104,7 +104,7 @@ def _exact(case: Case, rows: int, settings: Settings) -> Row:
     samplers = {"rfkern": sampler()} | (
         {"rfkern graph": sampler(compile="graph")} if x.is_cuda else {}
     )
-    runs: dict[str, Callable[[], object]] = {
+    runs: dict[str, Run] = {
         name: partial(made.log_prob, x, probes="exact") for name, made in samplers.items()
     }
     for name, peer in likelihood_peers.available().items():
@@ -124,7 +124,7 @@ def _probes(shape: tuple[int, ...], settings: Settings) -> Row:
         signs = torch.empty_like(values).random_(2).mul_(2).sub_(1)
         return torch.linalg.vecdot(signs, values)
 
-    runs = {
+    runs: dict[str, Run] = {
         "rfkern": partial(ours, None),
         "eager torch": eager,
         "copy": partial(copy.copy_, values),

@@ -21,7 +21,7 @@ class Case(NamedTuple):
 
 
 class Spectral(nn.Module):
-    """The exact flow to Gaussian 3×32×32 pictures whose amplitude falls as 1/f, as a photo's does."""
+    """The exact flow to Gaussian 3×32×32 pictures whose amplitude falls as 1/f, like a photo's."""
 
     stds: Tensor
 

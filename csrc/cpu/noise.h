@@ -8,6 +8,36 @@ namespace rfkern::RF_ISA {
 
 constexpr int kTile = 512;
 
+// Each Philox word has a 64-bit lane, which is what the widening multiply reads and writes.
+constexpr int kQuads = kLanes<uint64_t>;
+constexpr int kChains = 4;
+constexpr int kBatch = kChains * kQuads;
+using Words = Vector<uint64_t, kQuads>;
+
+RF_INLINE Words lane_numbers() {
+  Words numbers{};
+  RF_UNROLL
+  for (int lane = 0; lane < kQuads; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+RF_INLINE Words joined(Words low, Words high) { return (low & 0xffffffff) | high << 32; }
+
+// Philox calls first, first + 1, ..., a vector of them in each chain.
+template <int Chains, class Counters, class Keys>
+RF_INLINE void encrypt(Words (&words)[Chains][4], Stream stream, int first, Counters counters,
+                       Keys keys) {
+  Words key_words[Chains][2];
+  RF_UNROLL
+  for (int chain = 0; chain < Chains; ++chain) {
+    const Words counter = counters(first + chain * kQuads), key = keys(first + chain * kQuads);
+    words[chain][0] = counter, words[chain][1] = counter >> 32;
+    words[chain][2] = Words{} + stream.when, words[chain][3] = Words{} + stream.number;
+    key_words[chain][0] = key, key_words[chain][1] = key >> 32;
+  }
+  philox<Lanes<kQuads>>(words, key_words);
+}
+
 template <class T>
 class NoiseTile {
  public:
@@ -47,22 +77,10 @@ class NoiseTile {
   }
 
  private:
-  // Each Philox word has a 64-bit lane, which is what the widening multiply reads and writes.
-  static constexpr int kQuads = kLanes<uint64_t>;
   static constexpr int kPairs = 2 * kQuads;
-  static constexpr int kChains = 4;
-  static constexpr int kBatch = kChains * kQuads;
-  using Words = Vector<uint64_t, kQuads>;
-
-  static RF_INLINE Words lane_numbers() {
-    Words numbers{};
-    RF_UNROLL
-    for (int lane = 0; lane < kQuads; ++lane) numbers[lane] = lane;
-    return numbers;
-  }
 
   static RF_INLINE Vector<uint32_t, kPairs> pack(Words even, Words odd) {
-    return Vector<uint32_t, kPairs>((even & 0xffffffff) | odd << 32);
+    return Vector<uint32_t, kPairs>(joined(even, odd));
   }
 
   template <class Counters, class Keys>
@@ -74,15 +92,8 @@ class NoiseTile {
 
   template <int Chains, class Counters, class Keys>
   RF_INLINE void batch(int quad, T* out, Counters counters, Keys keys) const {
-    Words words[Chains][4], key_words[Chains][2];
-    RF_UNROLL
-    for (int chain = 0; chain < Chains; ++chain) {
-      const Words counter = counters(quad + chain * kQuads), key = keys(quad + chain * kQuads);
-      words[chain][0] = counter, words[chain][1] = counter >> 32;
-      words[chain][2] = Words{} + stream_.when, words[chain][3] = Words{} + stream_.number;
-      key_words[chain][0] = key, key_words[chain][1] = key >> 32;
-    }
-    philox<Lanes<kQuads>>(words, key_words);
+    Words words[Chains][4];
+    encrypt(words, stream_, quad, counters, keys);
     RF_UNROLL
     for (int chain = 0; chain < Chains; ++chain) {
       const Words(&bits)[4] = words[chain];

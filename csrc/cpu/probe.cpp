@@ -1,6 +1,6 @@
 // The CPU probe kernel. Compiled once for each instruction set, RF_ISA.
 #include "../kernels.h"
-#include "noise.h"
+#include "signs.h"
 #include "threads.h"
 
 namespace rfkern::RF_ISA {
@@ -8,54 +8,13 @@ namespace {
 
 constexpr int64_t kGrain = 32768;
 
-// A tile of +1 and -1, with the interface of NoiseTile.
-template <class T>
-class SignTile {
- public:
-  RF_INLINE SignTile(Stream stream) : stream_(stream) {}
-
-  const T* of_seed(uint64_t seed, int64_t first, int count) {
-    fill(seed, first, count, values_);
-    return values_;
-  }
-
-  // `first` is the start of a row.
-  const T* of_rows(const uint64_t* seeds, int64_t width, int64_t first, int count) {
-    seeds += first / width;
-    for (int at = 0; at < count; at += width) fill(*seeds++, 0, width, values_ + at);
-    return values_;
-  }
-
- private:
-  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-
-  RF_INLINE void fill(uint64_t seed, int64_t first, int count, T* out) const {
-    const int skipped = first % 128, needed = (skipped + count + 127) / 128;
-    SignBlock blocks[kTile / 128 + 2];
-    for (int i = 0; i < needed; ++i) blocks[i] = sign_block(stream_, seed, first / 128 + i);
-    blocks[needed] = {};
-
-    Vector<Bits, kLanes<T>> masks;
-    RF_UNROLL
-    for (int lane = 0; lane < kLanes<T>; ++lane) masks[lane] = Bits{1} << (lane + skipped % 8);
-    const Vector<T, kLanes<T>> one = T(1) - Vector<T, kLanes<T>>{};
-    const char* bytes = reinterpret_cast<const char*>(blocks) + skipped / 8;
-    for (int i = 0; i < count; i += kLanes<T>) {
-      uint32_t bits;
-      memcpy(&bits, bytes + i / 8, sizeof bits);
-      if constexpr (kLanes<T> < 8) bits >>= i % 8;
-      store<T, kLanes<T>>(out, i, (masks & Bits{bits}) != 0 ? -one : one);
-    }
-  }
-
-  const Stream stream_;
-  alignas(64) T values_[kTile + kLanes<T>];
-};
-
 template <class T>
 RF_INLINE void write(const ProbeLaunch& launch, const T* probe, int64_t at, int count) {
   constexpr int N = kLanes<T>;
   int i = 0;
+  for (; i + 4 * N <= count; i += 4 * N) {
+    Block<T, N, 4>::read(probe, i).write(launch.values, at + i, launch.type, false);
+  }
   for (; i + N <= count; i += N) {
     Block<T, N, 1>::read(probe, i).write(launch.values, at + i, launch.type, false);
   }

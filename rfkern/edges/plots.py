@@ -44,9 +44,9 @@ def plot_trajectories(trajectory: Trajectory, *, axes: "Axes | None" = None) -> 
     else:
         across = times[:, None].expand_as(up)
         axes.set_xlabel("t")
-    axes.plot(across[:, :_MOST_PATHS], up[:, :_MOST_PATHS], color="C0", alpha=0.3, linewidth=0.6)
-    axes.scatter(across[0], up[0], s=3, color="0.6", label="noise", zorder=2)
-    axes.scatter(across[-1], up[-1], s=3, color="C1", label="data", zorder=3)
+    axes.plot(across[:, :_MOST_PATHS], up[:, :_MOST_PATHS], color="C0", alpha=0.6, linewidth=0.6)
+    axes.scatter(across[0], up[0], s=2, color="0.75", label="noise")
+    axes.scatter(across[-1], up[-1], s=2, color="C1", label="data")
     return axes
 
 

@@ -8,7 +8,7 @@ from scipy import integrate, stats
 
 import rfkern as rf
 from rfkern import diagnostics
-from tests.support import DDPM, SmallNet
+from tests.support import DDPM, SmallNet, each_interpolation
 
 D, S, ROWS = 3, 0.5, 4000
 MEAN = torch.tensor([1.0, -2.0, 0.5], dtype=torch.float64)
@@ -151,6 +151,12 @@ def test_curvature_of_a_gaussian():
     x, t = DATA[:8], 0.3
     expected = S**2 / sigma(t) ** 4 * (x - t * MEAN)
     torch.testing.assert_close(diagnostics.curvature(FLOW, x, t), expected)
+
+
+@each_interpolation
+def test_curvature_in_float32(mixture, x0, interpolation):
+    single, double = (diagnostics.curvature(mixture.flow(interpolation), x, 0.6005) for x in (x0.float(), x0))
+    torch.testing.assert_close(single.double(), double, rtol=2e-3, atol=2e-3)
 
 
 def test_curvature_follows_the_networks_own_clock_and_cond():

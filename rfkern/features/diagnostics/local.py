@@ -72,5 +72,5 @@ def savables(cond: Cond | None) -> Cond | None:
 def _slope(curve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """The derivative at 0 of a function of one number."""
     with differentiating(recording=False, twice_or_forward=True):
-        derive = forward(lambda shift: (value := curve(shift), value), like.new_zeros(()))
-        return derive(like.new_ones(1))[1][0]
+        derive = forward(lambda shift: (value := curve(shift), value), like.new_zeros(1))
+        return derive(like.new_ones(1, 1))[1][0]
