@@ -8,6 +8,7 @@ __path__ = extend_path(__path__, __name__)
 from . import diagnostics, diffusers, grids, ops
 from .features.density import LogProb
 from .features.divergence import Estimate, divergence
+from .features.engine import DeadlineError, Engine, EngineError, QueueFullError
 from .features.likelihood import log_prob, sample_with_log_prob
 from .features.ops import noise
 from .features.sampler import Sampler, Trajectory
@@ -54,6 +55,9 @@ __all__ = [
     "Affine",
     "Ancestral",
     "CaptureError",
+    "DeadlineError",
+    "Engine",
+    "EngineError",
     "Estimate",
     "Euler",
     "Flow",
@@ -71,6 +75,7 @@ __all__ = [
     "Overshoot",
     "Pending",
     "Prediction",
+    "QueueFullError",
     "Renoise",
     "Sampler",
     "Slerp",

@@ -76,8 +76,8 @@ class Workspace:
         if request.schedule is not self._schedule:
             upload(request.schedule.table, self.table[: len(request.schedule.table)])
             self._schedule = request.schedule
-        self._seed = _refill(self.seeds, request.seed, self._seed)
-        self._scale = _refill(self.scales, request.scale, self._scale)
+        self._seed = refill(self.seeds, request.seed, self._seed)
+        self._scale = refill(self.scales, request.scale, self._scale)
         if request.target is not None:
             upload(request.target, self.target)
         if request.tables is not None and self.row_table is not None:
@@ -115,7 +115,7 @@ class Workspace:
         return output
 
 
-def _refill(buffer: Tensor, values: float | Tensor | None, held: float | None) -> float | None:
+def refill(buffer: Tensor, values: float | Tensor | None, held: float | None) -> float | None:
     """Put `values` in a buffer that holds the number `held`, and return the number it holds now."""
     if isinstance(values, Tensor):
         upload(values, buffer[: len(values)])
