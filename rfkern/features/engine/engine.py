@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import math
-import numbers
 import time
 import weakref
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ from ...theory.methods.base import check_method, steps_for
 from ...theory.scalars import checked_number
 from ...theory.steps import Steps
 from ..sampler import NATURAL_EULER
-from .intake import make_work, one_start, parse_sample_shape
+from .intake import checked_counts, make_work, one_start, parse_sample_shape
 from .ledger import Stats
 from .worker import CLOSED, Decode, Options, Worker
 
@@ -79,7 +78,7 @@ class Engine:
             raise ValueError(f"compile must be True, False or 'graph', not {compile!r}.")
         if decode is not None and not callable(decode):
             raise TypeError(f"decode must be a function of a batch, not {decode!r:.60}.")
-        limits = _limits(
+        limits = checked_counts(
             max_batch=max_batch, max_queue=max_queue, max_groups=max_groups, max_bytes=max_bytes
         )
         self._options = Options(flow.placement()[1], compile, decode, check, **limits)
@@ -202,12 +201,3 @@ class Engine:
         with torch.no_grad():
             work = make_work(self.flow, route, start, size, self._backend, given, self._options)
         return ledger.add(work.kind, work._replace(warming=warming), deadline)
-
-
-def _limits(**limits: int) -> dict[str, int]:
-    for name, value in limits.items():
-        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-            raise TypeError(f"{name} must be an integer, not {value!r:.60}.")
-        if value < 1:
-            raise ValueError(f"{name} must be 1 or more, not {value}.")
-    return {name: int(value) for name, value in limits.items()}

@@ -1,5 +1,6 @@
 """A request's arguments, checked and copied before they cross to the engine's thread."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -17,6 +18,15 @@ from ...theory.networks import check_state, state_dtype
 from ...theory.scalars import checked_number
 from .group import Work
 from .worker import Options
+
+
+def checked_counts(**limits: int) -> dict[str, int]:
+    for name, value in limits.items():
+        if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+            raise TypeError(f"{name} must be an integer, not {value!r:.60}.")
+        if value < 1:
+            raise ValueError(f"{name} must be 1 or more, not {value}.")
+    return {name: int(value) for name, value in limits.items()}
 
 
 def parse_sample_shape(shape: Sequence[int]) -> torch.Size:
