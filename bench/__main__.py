@@ -11,6 +11,7 @@ BENCHMARKS = {
     "sample": "whole trajectories of real networks, with random weights",
     "likelihood": "error at equal time, the exact trace, and the probe kernel alone",
     "accuracy": "error against network calls",
+    "sweep": "every feature on unusual shapes, ranked by distance from the floor",
     "rewards": "how near tilt_by and steer come to the tilted law",
 }
 

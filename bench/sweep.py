@@ -1,0 +1,81 @@
+"""Every feature on shapes that nothing was tuned to, ranked by its distance from the floor.
+
+The network costs nothing. The floor of a network call is one `torch.add` of the state's size.
+"""
+
+import itertools
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .report import Settings, print_table, save, shape_name
+from .sweep_features import FEATURES, Rig
+from .timing import interleaved
+
+_SHOWN = 40
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32
+    channels_last: bool = False
+
+    def __str__(self) -> str:
+        layout = ", channels last" * self.channels_last
+        return f"{shape_name(self.shape)} {str(self.dtype).removeprefix('torch.')}{layout}"
+
+    def draw(self, device: torch.device) -> Tensor:
+        x = (0.1 * torch.randn(self.shape, device=device)).to(self.dtype)
+        return x.to(memory_format=torch.channels_last) if self.channels_last else x
+
+
+# Each kind of input at a usual size, and at ten times that.
+INPUTS = [
+    *(Input((rows, 3)) for rows in (10_007, 100_003)),
+    *(Input((rows, 1237), torch.float64) for rows in (7, 71)),
+    *(Input((rows, 5, 33, 31), torch.float16, True) for rows in (9, 91)),
+]
+
+
+def _measure(name: str, given: Input, settings: Settings) -> dict[str, object]:
+    rig = Rig(given.draw(settings.device), given.draw(settings.device))
+    began = time.perf_counter()
+    run = FEATURES[name](rig)
+    run()
+    first = 1e6 * (time.perf_counter() - began)
+    rig.calls = 0
+    run()
+    calls = max(rig.calls, 1)
+    state = rig.x.to(torch.promote_types(given.dtype, torch.float32), copy=True)
+    other, third = state.clone(), state.clone()
+    runs = {"ours": run, "floor": lambda: torch.add(state, other, out=third)}
+    times = interleaved(runs, settings.device, settings.seconds / 10)
+    return {
+        "feature": name,
+        "input": str(given),
+        "µs a call": times["ours"] / calls,
+        "over the floor": times["ours"] / calls / times["floor"],
+        "first run's extra ms": max(0.0, first - times["ours"]) / 1000,
+    }
+
+
+def _rows(settings: Settings) -> Iterator[dict[str, object]]:
+    for name, given in itertools.product(FEATURES, INPUTS):
+        if settings.only in f"{name} {given}":
+            yield _measure(name, given, settings)
+
+
+def run(settings: Settings) -> None:
+    rows = list(_rows(settings))
+    by_feature: dict[object, dict[str, object]] = {}
+    for row in rows:
+        line = by_feature.setdefault(row["feature"], {"feature": row["feature"]})
+        line[str(row["input"])] = row["over the floor"]
+    print_table("Time for each network call, over the floor", by_feature.values())
+    for key in ("over the floor", "first run's extra ms"):
+        worst = sorted(rows, key=lambda row: -float(str(row[key])))
+        print_table(f"The worst by {key!r}", worst[: _SHOWN // 4])
+    save(settings, rows)

@@ -1,0 +1,124 @@
+"""What the sweep times: each feature, as its users call it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import rfkern as rf
+from rfkern import diagnostics, ops
+
+from .timing import Run
+
+STEPS = 12
+
+
+@dataclass
+class Rig:
+    """A state, and networks that cost next to nothing and count their calls."""
+
+    x: Tensor
+    output: Tensor
+    calls: int = 0
+
+    def __post_init__(self) -> None:
+        self._doubled = torch.cat([self.output, self.output])
+        self.flow = rf.Flow(self.net, dtype=self.x.dtype, device=self.x.device)
+        self.smooth = rf.Flow(self.halved, dtype=self.x.dtype, device=self.x.device)
+        self.each = torch.linspace(0.1, 0.8, len(self.x), device=self.x.device)
+        self.cond = {"y": self.each}
+
+    def net(self, x: Tensor, t: Tensor, **cond: Any) -> Tensor:
+        self.calls += 1
+        return self.output if len(x) == len(self.output) else self._doubled
+
+    def halved(self, x: Tensor, t: Tensor) -> Tensor:
+        self.calls += 1
+        return 0.5 * x
+
+    def sampled(self, flow: rf.Flow, method: rf.Method | None = None, **options: Any) -> Run:
+        sampler = rf.Sampler(flow, steps=STEPS, method=method or rf.NaturalEuler())
+        return partial(sampler, self.x, **{"seed": 0} | options)
+
+    def guided(self, scale: float | Tensor) -> Run:
+        return self.sampled(self.flow.guide(scale, null={"y": 0}), cond=self.cond)
+
+    def source(self, std: Tensor) -> rf.Flow:
+        normal = torch.distributions.Normal(self.output[0].float(), std)
+        return rf.Flow(self.net, source=normal, dtype=self.x.dtype, device=self.x.device)
+
+
+Feature: TypeAlias = Callable[[Rig], Run]
+
+_METHODS = [
+    *(rf.NaturalEuler(), rf.Euler(), rf.Multistep(), rf.Heun(), rf.Midpoint(), rf.RK4()),
+    *(rf.NaturalSDE(), rf.Ancestral(), rf.SDE(), rf.Renoise(), rf.Overshoot(), rf.Langevin()),
+]
+
+
+def _method(method: rf.Method, r: Rig) -> Run:
+    return r.sampled(r.flow, method)
+
+
+def _estimator(estimator: str, r: Rig) -> Run:
+    return partial(rf.log_prob, r.smooth, r.x, steps=STEPS, estimator=estimator, probes=2, seed=0)
+
+
+def _diagnostic(name: str, r: Rig) -> Run:
+    flows = [r.smooth] * (2 if name == "kl_divergence" else 1)
+    return partial(getattr(diagnostics, name), *flows, r.x, nodes=3, seed=0)
+
+
+def _reward(x: Tensor) -> Tensor:
+    return x.flatten(1)[:, 0]
+
+
+def _same(x: Tensor, t: Tensor) -> Tensor:
+    return x
+
+
+FEATURES: dict[str, Feature] = {
+    **{type(method).__name__: partial(_method, method) for method in _METHODS},
+    "rf.sample": lambda r: partial(rf.sample, r.flow, r.x.shape, steps=STEPS, seed=0),
+    "trajectory": lambda r: partial(rf.trajectory, r.flow, r.x, steps=STEPS),
+    "invert": lambda r: partial(rf.invert, r.flow, r.x, steps=STEPS),
+    "callback": lambda r: r.sampled(r.flow, callback=lambda step, t, x: None),
+    "a seed a row": lambda r: r.sampled(r.flow, rf.NaturalSDE(), seed=range(len(r.x))),
+    "convert": lambda r: r.sampled(r.flow.convert(rf.Spherical())),
+    "guide": lambda r: r.guided(2.0),
+    "guide, a scale a row": lambda r: r.guided(r.each),
+    "tilt": lambda r: r.sampled(r.flow.tilt(r.output[:1], 0.5)),
+    "tilt, a target a row": lambda r: r.sampled(r.flow.tilt(r.output, 0.5)),
+    "tilt, an eta a row": lambda r: r.sampled(r.flow.tilt(r.output[:1], (4 * r.each).round())),
+    "tilt_by": lambda r: r.sampled(r.smooth.tilt_by(_reward)),
+    "deform": lambda r: r.sampled(r.flow.deform(_same, _same)),
+    "source": lambda r: r.sampled(r.source(1 + r.output[0].abs().float()), rf.NaturalSDE()),
+    "steer": lambda r: partial(
+        rf.steer, r.smooth, (1, *r.x.shape[1:]), _reward, particles=len(r.x), steps=STEPS, seed=0
+    ),
+    "flow.velocity": lambda r: partial(r.flow.velocity, r.x, 0.3),
+    "flow.velocity, a time a row": lambda r: partial(r.flow.velocity, r.x, r.each),
+    "ops.noise": lambda r: partial(ops.noise, r.x.shape, seed=0, dtype=r.x.dtype, device=r.x.device),
+    "ops.natural_euler_step": lambda r: partial(ops.natural_euler_step, r.x, r.output, 0.3, 0.4),
+    "ops.natural_euler_step, a time a row": lambda r: partial(
+        ops.natural_euler_step, r.x, r.output, r.each, r.each + 0.1
+    ),
+    "ops.sde_step": lambda r: partial(ops.sde_step, r.x, r.output, 0.3, 0.4, seed=0),
+    "ops.sde_step, a time a row": lambda r: partial(
+        ops.sde_step, r.x, r.output, r.each, r.each + 0.1, seed=0
+    ),
+    "ops.tilt_input": lambda r: partial(ops.tilt_input, r.x, 0.3, r.output[:1], 0.5),
+    "ops.tilt_output": lambda r: partial(ops.tilt_output, r.x, r.output, 0.3, r.output[:1], 0.5),
+    "ops.probe_dot": lambda r: partial(ops.probe_dot, r.x[None], seed=0),
+    **{f"log_prob, {name}": partial(_estimator, name) for name in ("vjp", "jvp", "stein")},
+    **{
+        name: partial(_diagnostic, name)
+        for name in (
+            *("straightness", "mean_curvature", "entropy", "transport_bound"),
+            *("least_loss", "kl_divergence", "wasserstein_bound"),
+        )
+    },
+}
