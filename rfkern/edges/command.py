@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 from ..version import __version__
-from . import check_command, sample_command
+from . import check_command, sample_command, serve_command
 
 _COMMANDS = {
     "sample": (sample_command, "sample a model and write a PNG"),
     "check": (check_command, "test and time the back ends that this machine has"),
+    "serve": (serve_command, "serve a model over HTTP"),
 }
 
 
