@@ -10,7 +10,7 @@ import torch
 
 from ..theory.flow import Flow
 from ..theory.mixture import GaussianMixture
-from .pipelines import load_flow
+from .diffusers.loading import load_unconditional_flow as load_flow
 
 
 def ring_of_gaussians() -> GaussianMixture:

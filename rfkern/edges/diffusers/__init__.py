@@ -1,0 +1,1 @@
+"""What depends on diffusers. `rfkern.diffusers` is its public face."""
