@@ -19,8 +19,11 @@ def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def diffusers_loop(scheduler: Any, net: Net) -> Loop:
-    """A pipeline's loop, without the cost of `set_timesteps` or of searching for the first step."""
+def diffusers_loop(scheduler: Any, net: Net, blended: Tensor | None = None) -> Loop:
+    """A pipeline's loop, without the cost of `set_timesteps` or of searching for the first step.
+
+    With `blended`, that is added to the latents after each step, as inpainting replaces them.
+    """
     timesteps = list(scheduler.timesteps)
 
     def loop(x: Tensor) -> Tensor:
@@ -28,13 +31,18 @@ def diffusers_loop(scheduler: Any, net: Net) -> Loop:
         scheduler._step_index = None
         for t in timesteps:
             x = scheduler.step(net(x, t), t, x, return_dict=False)[0]
+            x = x if blended is None else x + blended
         return x
 
     return loop
 
 
 def diffusers_euler(
-    net: Net, steps: int, device: torch.device, stochastic: bool = False
+    net: Net,
+    steps: int,
+    device: torch.device,
+    stochastic: bool = False,
+    blended: Tensor | None = None,
 ) -> Loop | None:
     if not installed("diffusers"):
         return None
@@ -42,7 +50,7 @@ def diffusers_euler(
 
     scheduler = FlowMatchEulerDiscreteScheduler(stochastic_sampling=stochastic)
     scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
-    return diffusers_loop(scheduler, net)
+    return diffusers_loop(scheduler, net, blended)
 
 
 def diffusers_unipc(net: Net, steps: int, device: torch.device) -> Loop | None:

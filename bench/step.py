@@ -29,6 +29,14 @@ KINDS: dict[str, tuple[str, rf.Interpolation, rf.Method]] = {
     "multistep": ("A multistep step", rf.Straight(), rf.Multistep()),
     "tilted": ("A tilted Euler step", rf.Straight(), rf.NaturalEuler()),
 }
+DTYPES = torch.float32, torch.bfloat16
+# "edited" is Euler with the latents replaced after each step, and includes the cost of replacing.
+SCHEDULED: dict[str, rf.Method] = {
+    "euler": rf.NaturalEuler(),
+    "stochastic": rf.Renoise(),
+    "multistep": rf.Multistep(),
+    "edited": rf.NaturalEuler(),
+}
 
 
 def _ours(kind: str, net: Net, aim: Tensor, small: bool) -> dict[str, Loop]:
@@ -152,6 +160,49 @@ def _captured_step(kind: str, shape: tuple[int, ...], settings: Settings) -> dic
     return {"step": kind, "shape": shape_name(shape), **added}
 
 
+def _scheduler_step(
+    kind: str, shape: tuple[int, ...], dtype: torch.dtype, settings: Settings
+) -> dict[str, float]:
+    """`scheduler.step` in a pipeline's loop: ours, and that of the class which it replaces."""
+    x, output = (torch.randn(shape, device=settings.device).to(dtype) for _ in range(2))
+
+    def net(x: Tensor, t: Tensor) -> Tensor:
+        return output
+
+    blended = output if kind == "edited" else None
+    ours = rf.diffusers.FlowScheduler(method=SCHEDULED[kind])
+    ours.set_timesteps(STEPS, device=x.device)
+    stock = (
+        peers.diffusers_unipc(net, STEPS, x.device)
+        if kind == "multistep"
+        else peers.diffusers_euler(net, STEPS, x.device, kind == "stochastic", blended)
+    )
+    assert stock is not None
+    runs = {
+        "rfkern": partial(peers.diffusers_loop(ours, net, blended), x),
+        "stock": partial(stock, x),
+    }
+    times = interleaved(runs, x.device, settings.seconds)
+    return {name: time / STEPS for name, time in times.items()}
+
+
+def _scheduler_steps(settings: Settings) -> list[dict[str, object]]:
+    results: list[dict[str, object]] = []
+    rows = []
+    for kind, shape, dtype in itertools.product(SCHEDULED, SHAPES[:3], DTYPES):
+        if settings.only in _case(f"scheduler {kind}", shape, dtype):
+            times = _scheduler_step(kind, shape, dtype, settings)
+            name = f"scheduler {kind}"
+            results.append({"step": name, "shape": shape, "dtype": str(dtype), "µs": times})
+            rows.append({"step": kind} | _row(kind, shape, dtype, times))
+    print_table("FlowScheduler.step against diffusers' Euler, or UniPC for multistep: µs", rows)
+    return results
+
+
+def _case(kind: str, shape: tuple[int, ...], dtype: torch.dtype) -> str:
+    return f"{kind} {'x'.join(map(str, shape))} {dtype}"
+
+
 def _overheads(settings: Settings) -> dict[str, object]:
     x = torch.randn(SHAPES[0], device=settings.device)
     flow = rf.Flow(lambda x, t: x)
@@ -178,12 +229,14 @@ def run(settings: Settings) -> None:
     results: list[dict[str, object]] = []
     for kind, (title, _, _) in KINDS.items():
         rows = []
-        for shape, dtype in itertools.product(shapes, (torch.float32, torch.bfloat16)):
-            if settings.only in f"{kind} {'x'.join(map(str, shape))} {dtype}":
+        for shape, dtype in itertools.product(shapes, DTYPES):
+            if settings.only in _case(kind, shape, dtype):
                 times = _measure(kind, shape, dtype, settings)
                 results.append({"step": kind, "shape": shape, "dtype": str(dtype), "µs": times})
                 rows.append(_row(kind, shape, dtype, times))
         print_table(f"{title}: µs a step over {STEPS} steps (and as a multiple of ours)", rows)
+    if peers.installed("diffusers"):
+        results += _scheduler_steps(settings)
     if settings.device.type == "cuda" and settings.only in "captured":
         small = itertools.product(("euler", "stochastic"), (SHAPES[0], SHAPES[1], SHAPES[3]))
         rows = [_captured_step(kind, shape, settings) for kind, shape in small]
