@@ -94,6 +94,17 @@ def test_the_network_is_differentiable_in_the_state(smooth, x):
     assert_close((gradient * direction).sum(), difference, atol=0, rtol=0.01)
 
 
+def test_log_prob_is_the_change_of_variables(smooth):
+    x, options = rf.noise((1, 16, 2, 2), seed=0), {"steps": 4, "method": rf.RK4(), "cond": prompt()}
+    nudges = 0.01 * torch.eye(64).view(64, 16, 2, 2)
+    ahead, behind = rf.invert(smooth, torch.cat([x + nudges, x - nudges]), **options).chunk(2)
+    volume = ((ahead - behind).flatten(1) / 0.02).slogdet().logabsdet
+    found = rf.log_prob(smooth, x, probes="exact", **options)
+    source = torch.distributions.Normal(0, 1).log_prob(found.noise).sum()
+    assert abs(volume) > 0.02
+    assert_close(found.value[0].float(), source + volume, atol=0.002, rtol=0)
+
+
 @each_family
 def test_prompts_are_encoded_by_the_pipeline(name, x):
     pipe = pipeline(name, Euler())
