@@ -13,6 +13,7 @@ from ..runtime.request import Varying, make_request
 from ..runtime.schedule import Route, schedule_for
 from ..runtime.seeds import Seed
 from ..runtime.stepper import Stepper, calls_at_start
+from ..runtime.untraced import untraced
 from ..theory.flow import Flow
 from ..theory.interpolations import Point, Straight
 from ..theory.methods import Method, MethodFlow, NaturalEuler
@@ -89,6 +90,7 @@ class Course:
             "at other times. Use a strength of 1, or another method."
         )
 
+    @untraced
     def begin(
         self, x: Tensor, dtype: torch.dtype, seed: Seed, backend: str | None, pool: Pool
     ) -> Stepper:

@@ -272,6 +272,18 @@ def test_a_copy_runs_on_its_own(duplicate, x):
     assert_close(loop(made, halfway, begin=2), sample(x, rf.Multistep()))
 
 
+def test_step_may_be_called_from_compiled_code(x):
+    made = scheduler(rf.Multistep())
+    made.set_timesteps(5)
+    step = torch.compile(
+        lambda x, t: made.step(network(x, t), t, x, return_dict=False)[0], backend="eager"
+    )
+    expected = sample(x, rf.Multistep())
+    for t in made.timesteps:
+        x = step(x, t)
+    assert_close(x, expected)
+
+
 class Reads(TorchDispatchMode):
     """Refuses the operators that would wait for a device."""
 

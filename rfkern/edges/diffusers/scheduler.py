@@ -13,7 +13,6 @@ from ...kernels.backends import check_name
 from ...runtime.pool import Pool
 from ...runtime.seeds import Seed, parse_seed
 from ...runtime.stepper import Stepper
-from ...runtime.untraced import untraced
 from ...theory import grids
 from ...theory.methods import Euler, Method, NaturalEuler
 from ...theory.methods.base import check_method
@@ -138,7 +137,6 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
             self._timetable.course.from_call(begin_index)  # Refuse before the network is called.
         self._rewind(begin_index)
 
-    @untraced
     def step(
         self,
         model_output: Tensor,
@@ -150,6 +148,10 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
         return_dict: bool = True,
     ) -> Any:
         """The latents for the next call, as a new tensor. It never waits for the device."""
+        if torch.compiler.is_compiling():  # `untraced` would add a fifth to a small step.
+            given: Any = {"generator": generator, "per_token_timesteps": per_token_timesteps}
+            step = torch.compiler.disable(self.step)
+            return step(model_output, timestep, sample, return_dict=return_dict, **given)
         if (model_output.requires_grad or sample.requires_grad) and torch.is_grad_enabled():
             raise ValueError(
                 "FlowScheduler.step records no gradient. Call it under torch.no_grad(), or "
