@@ -5,7 +5,7 @@ from pkgutil import extend_path
 # In a checkout this folder hides the installed package, which has the compiled extension.
 __path__ = extend_path(__path__, __name__)
 
-from . import diagnostics, diffusers, grids, ops
+from . import diagnostics, diffusers, grids, ops, training
 from .features.density import LogProb
 from .features.divergence import Estimate, divergence
 from .features.engine import DeadlineError, Engine, EngineError, QueueFullError
@@ -15,6 +15,7 @@ from .features.sampler import Sampler, Trajectory
 from .features.sampling import invert, sample, trajectory
 from .features.steering import steer
 from .features.swarm import Steered
+from .features.tuning import tune
 from .runtime.failure import NonFiniteError
 from .runtime.pending import Pending
 from .runtime.rehearsal import CaptureError
@@ -99,5 +100,7 @@ __all__ = [
     "sample",
     "sample_with_log_prob",
     "steer",
+    "training",
     "trajectory",
+    "tune",
 ]

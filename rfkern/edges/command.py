@@ -6,10 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from ..version import __version__
-from . import check_command, sample_command, serve_command
+from . import check_command, sample_command, serve_command, tune_command
 
 _COMMANDS = {
     "sample": (sample_command, "sample a model and write a PNG"),
+    "tune": (tune_command, "fit a method of few network calls to a model"),
     "check": (check_command, "test and time the back ends that this machine has"),
     "serve": (serve_command, "serve a model over HTTP"),
 }

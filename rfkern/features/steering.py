@@ -11,17 +11,14 @@ from ..runtime.request import Start, Varying, parse_start
 from ..runtime.seeds import Seed, parse_seed
 from ..runtime.untraced import untraced
 from ..theory.cond import Cond, map_leaves, per_row
-from ..theory.devices import Resident
 from ..theory.flow import Flow, check_flow
-from ..theory.guidance import Guidance
 from ..theory.methods import Ancestral, Method
 from ..theory.methods.base import check_method
 from ..theory.reward import LogReward, check_reward
 from ..theory.scalars import checked_number
-from ..theory.source import Source
 from ..theory.steps import Steps, parse_count
-from ..theory.tilt import Tilt
 from .ops import noise
+from .rows import with_rows
 from .sampler import Sampler
 from .swarm import Steered, Swarm
 
@@ -67,7 +64,7 @@ def steer(
     )
     state, (problems, *one) = parse_start(start)
     check_flow(flow)
-    flow = _for_particles(flow, problems, count, 1 + len(one))
+    flow = with_rows(flow, problems, 1 + len(one), lambda leaf: _repeated(leaf, count))
     check_method(method)
     steps = _STEPS if steps is None and method.grid is None else steps
     sampler = Sampler(flow, steps=steps, method=method, backend=backend)
@@ -99,29 +96,6 @@ def _signals(flow: Flow, times: Sequence[float]) -> list[float]:
     inner = times if flow.deformation is None else list(map(flow.deformation.inner_time, times))
     points = flow.interpolation.points(inner)
     return [float(now.alpha**2 / (now.alpha**2 + now.beta**2)) for now in points]
-
-
-def _for_particles(flow: Flow, problems: int, count: int, dimensions: int) -> Flow:
-    """The flow with each value that it has for a problem repeated for the problem's particles."""
-
-    def repeat(leaf: Any, path: str = "") -> Any:
-        own = isinstance(leaf, Tensor) and leaf.shape[:1] == (problems,) and problems > 1
-        return _repeated(leaf, count) if own else leaf
-
-    changes: dict[str, Any] = {}
-    if (guidance := flow.guidance) is not None:
-        null = map_leaves(repeat, guidance.null)
-        changes["guidance"] = Guidance(repeat(guidance.scale), null, guidance.always)
-    if (tilt := flow.tilted) is not None:
-        changes["tilted"] = Tilt(repeat(tilt.target), repeat(tilt.eta))
-    if (
-        (source := flow.source) is not None
-        and source.mean.value.ndim == dimensions
-        and not source.dense
-    ):
-        mean, factor = (Resident(repeat(part.value)) for part in (source.mean, source.factor))
-        changes["source"] = Source(mean, factor, False, source.kind)
-    return flow._with(**changes) if changes else flow
 
 
 def _repeated(leaf: Any, count: int) -> Any:
