@@ -10,6 +10,7 @@ from torch import Tensor
 
 import rfkern as rf
 from rfkern import diagnostics, ops
+from rfkern.runtime.seeds import Seed
 
 from .timing import Run
 
@@ -39,9 +40,11 @@ class Rig:
         self.calls += 1
         return 0.5 * x
 
-    def sampled(self, flow: rf.Flow, method: rf.Method | None = None, **options: Any) -> Run:
+    def sampled(
+        self, flow: rf.Flow, method: rf.Method | None = None, seed: Seed = 0, **options: Any
+    ) -> Run:
         sampler = rf.Sampler(flow, steps=STEPS, method=method or rf.NaturalEuler())
-        return partial(sampler, self.x, **{"seed": 0} | options)
+        return partial(sampler, self.x, seed=seed, **options)
 
     def guided(self, scale: float | Tensor) -> Run:
         return self.sampled(self.flow.guide(scale, null={"y": 0}), cond=self.cond)
@@ -101,7 +104,9 @@ FEATURES: dict[str, Feature] = {
     ),
     "flow.velocity": lambda r: partial(r.flow.velocity, r.x, 0.3),
     "flow.velocity, a time a row": lambda r: partial(r.flow.velocity, r.x, r.each),
-    "ops.noise": lambda r: partial(ops.noise, r.x.shape, seed=0, dtype=r.x.dtype, device=r.x.device),
+    "ops.noise": lambda r: partial(
+        ops.noise, r.x.shape, seed=0, dtype=r.x.dtype, device=r.x.device
+    ),
     "ops.natural_euler_step": lambda r: partial(ops.natural_euler_step, r.x, r.output, 0.3, 0.4),
     "ops.natural_euler_step, a time a row": lambda r: partial(
         ops.natural_euler_step, r.x, r.output, r.each, r.each + 0.1

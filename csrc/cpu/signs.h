@@ -39,8 +39,7 @@ class SignTile {
   RF_INLINE void make_ahead(uint64_t seed, int64_t block) {
     seed_ = seed, begin_ = 128 * block, end_ = 128 * (block + kBatch);
     Words words[kChains][4];
-    const auto counters = [&](int call) { return lane_numbers() + uint64_t(block + call); };
-    encrypt(words, stream_, 0, counters, [&](int) { return Words{} + seed; });
+    encrypt(words, Run{stream_, seed, uint64_t(block)}, 0);
     RF_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       const Words(&bits)[4] = words[chain];

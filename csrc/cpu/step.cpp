@@ -1,5 +1,6 @@
 // The CPU step: splits a launch among threads. Compiled once for each instruction set, RF_ISA.
 #include "../kernels.h"
+#include "short_rows.h"
 #include "span.h"
 #include "threads.h"
 
@@ -47,11 +48,12 @@ template <class T>
 void run_range(const Launch& launch, int64_t begin, int64_t end) {
   if (begin == end) return;
   const int64_t width = launch.width;
+  const int64_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
   if (!launch.row_table && !launch.record_per_row) {
     run_span<T>(launch, row_of(launch, 0), begin, end, true);
-    const int64_t first = (begin + width - 1) / width, last = (end + width - 1) / width;
     return write_times<T>(launch, row_of(launch, first), last - first);
   }
+  if (width <= kShortRow) return run_short_rows<T>(launch, first, last);
   for (int64_t index = begin / width; index * width < end; ++index) {
     const Row row = row_of(launch, index);
     const int64_t from = begin > index * width ? begin - index * width : 0;

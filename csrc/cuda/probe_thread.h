@@ -30,10 +30,10 @@ struct ProbeVariant {
   // Loads that a thread issues before it makes any probe.
   static constexpr int kDepth = Dot && Whole ? 4 : 1;
 
-  // The logarithm of the team's size, which is at most a warp and leaves a thread 4 quads or more.
+  // The logarithm of the team's size, which is at most a block and leaves a thread 4 quads or more.
   static int team_bits(const ProbeLaunch& launch) {
     int bits = 0;
-    while (bits < 5 && launch.width >= 32 << bits) ++bits;
+    while (1 << bits < kThreads && launch.width >= 32 << bits) ++bits;
     return bits;
   }
 

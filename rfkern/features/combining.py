@@ -63,20 +63,32 @@ def number_column(name: str, value: Any, x: Tensor) -> Tensor:
 def combine(
     x: Tensor, y: Tensor, a: Scalar, b: Scalar, draw: Draw | None, backend: str | None
 ) -> Tensor:
-    """The weights are all numbers, or all tensors of one value or of one for each row."""
-    if _is_transformed() or (isinstance(a, Tensor) and a.requires_grad):
+    """Each weight is a number, or a tensor of one value or of one for each row."""
+    columns = [v for v in (a, b, draw and draw.weight) if isinstance(v, Tensor)]
+    if _is_transformed() or (columns and any(column.requires_grad for column in columns)):
         return _in_torch(x, y, a, b, draw, backend)
+    if draw is None and _both_channels_last(x, y):
+        moved = combine(x.movedim(1, -1), y.movedim(1, -1), a, b, None, backend)
+        return moved.movedim(-1, 1)
     # The dispatcher costs as much as a small step, so plain tensors go round it.
     plain = type(x) is type(y) is Tensor and not (x.requires_grad or y.requires_grad)
     operators: Any = library if plain and not is_watched() else torch.ops.rfkern
     c, t, key, keys = draw or (0.0, 0.0, 0, None)
-    if not isinstance(a, Tensor):
+    if not columns:
         return operators.step(x, y, float(a), float(b), c, float(t), key, keys, backend)
     if draw is not None and keys is None:
         keys = torch.full((1,), key, dtype=torch.int64, device=x.device)
-    b, c, t = (v if isinstance(v, Tensor) else torch.zeros_like(a) for v in (b, c, t))
     records = library.records_of(a, b, c, t, noisy=draw is not None)
     return operators.step_rows(x, y, records, keys, backend)
+
+
+def _both_channels_last(x: Tensor, y: Tensor) -> bool:
+    return (
+        not x.is_contiguous()
+        and x.ndim > 2
+        and x.shape == y.shape
+        and all(values.movedim(1, -1).is_contiguous() for values in (x, y))
+    )
 
 
 def _is_transformed() -> bool:
@@ -99,7 +111,7 @@ def _in_torch(
         t = time_column("t", draw.t, x).detach()
         seeds = torch.full((1,), draw.key, device=x.device) if draw.keys is None else draw.keys
         zeros = torch.zeros(x.shape, dtype=total.dtype, device=x.device)
-        records = library.records_of(0 * t, 0 * t, 1 + 0 * t, t, noisy=True)
+        records = library.records_of(0.0, 0.0, 1.0, t, noisy=True)
         with torch.no_grad():
             noise = torch.ops.rfkern.step_rows(zeros, zeros, records, seeds, backend)
         total = total + times(draw.weight, noise)

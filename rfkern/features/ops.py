@@ -10,6 +10,7 @@ from torch import Tensor
 from ..kernels import library
 from ..runtime.request import parse_shape
 from ..runtime.seeds import Seed, parse_seed
+from ..theory.combination import Combination
 from ..theory.devices import moved
 from ..theory.interpolations import Interpolation, Straight
 from ..theory.methods import MethodFlow, NaturalEuler, NaturalSDE
@@ -34,8 +35,8 @@ def natural_euler_step(
 ) -> Tensor:
     """The state at `t_next`, from the state `x` at `t` and the network's `output` there.
 
-    Each time is a number, or a tensor of one value or of one for each row. The result is a new,
-    contiguous tensor of x's dtype, computed in at least float32.
+    Each time is a number, or a tensor of one value or of one for each row. The result is a new
+    tensor of x's dtype, computed in at least float32. It is channels-last if both inputs are.
     """
     return _step(x, output, t, t_next, interpolation, prediction, None, 0, backend)
 
@@ -56,6 +57,7 @@ def sde_step(
 
     The noise depends on `seed` and `t`, so one seed serves a whole trajectory, and gives the noise
     that `rfkern.sample` draws. A seed that is a tensor on x's device may change under a graph.
+    The result is always contiguous.
     """
     return _step(x, output, t, t_next, interpolation, prediction, rate, seed, backend)
 
@@ -95,31 +97,28 @@ def _step(
         weights = _weights_at(interpolation, prediction, rate, t, t_next)
     else:
         t, t_next = time_column("t", t, x), time_column("t_next", t_next, x)
-        basis = torch.eye(3, dtype=t.dtype, device=x.device)[:, :, None]
-        weights = _apply(Direct(interpolation, prediction), rate, t, t_next, *basis)
+        weights = _weights(Direct(interpolation, prediction), rate, t, t_next)
     a, b, c = weights
     draw = None if rate is None else Draw(c, t, key, keys)
     return combine(x, output, a, b, draw, backend)
 
 
-def _apply(
-    reading: Direct, rate: Rate | None, t: Scalar, t_next: Scalar, x: Any, output: Any, draw: Any
-) -> Any:
-    """The step itself. It is linear, so on a basis it gives its coefficients."""
-    method = NaturalEuler() if rate is None else NaturalSDE(rate)
+def _weights(reading: Direct, rate: Rate | None, t: Scalar, t_next: Scalar) -> list[Scalar]:
+    """The step's coefficients on x, the output and the noise."""
+    method, path = NaturalEuler() if rate is None else NaturalSDE(rate), reading.interpolation
+    x, output, draw = Combination.basis(3)
     flow = MethodFlow(reading, Oracle(lambda x, t, guided: output), lambda: draw)
-    return method.step(flow, x, reading.interpolation.at(t), reading.interpolation.at(t_next))
+    return method.step(flow, x, path.at(t), path.at(t_next)).listed(3)
 
 
 @functools.lru_cache(maxsize=4096)
 def _weights_at(
     interpolation: Interpolation, prediction: str, rate: Rate | None, t: float, t_next: float
-) -> tuple[float, ...]:
+) -> list[Scalar]:
     reading = Direct(interpolation, prediction)
     t = checked_time("t", t)
     t_next = checked_time("t_next", t_next, 0.0 if rate is None else t)
-    basis = (1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0)
-    return tuple(_apply(reading, rate, t, t_next, *unit) for unit in basis)
+    return _weights(reading, rate, t, t_next)
 
 
 def seeds_for(seed: Seed, rows: int, like: Tensor) -> tuple[int, Tensor | None]:

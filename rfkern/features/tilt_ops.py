@@ -1,12 +1,10 @@
 """The two halves of Gaussian tilting, around a network call in a loop of your own."""
 
 import math
-from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
+from ..theory.combination import Combination
 from ..theory.interpolations import Interpolation, Straight
 from ..theory.networks import check_state, state_dtype
 from ..theory.readings import Direct, Oracle
@@ -33,9 +31,9 @@ def tilt_input(
     a row. The time is a number if both are, and else a tensor of one value a row.
     """
     reading = Direct(interpolation, prediction)
-    t, eta, (on_x, _, on_target) = _scalars(x, t, eta)
+    t, eta = _scalars(x, t, eta)
     warp = reading.warp(interpolation.at(t), eta)
-    a, _, b = warp.input(on_x, on_target)
+    a, b = warp.input(*Combination.basis(2)).listed(2)
     time = warp.there.t
     y = combine(x, _expanded(target, x), a, b, None, backend)
     return y, time.expand(len(x)).clone() if isinstance(time, Tensor) else time
@@ -55,27 +53,26 @@ def tilt_output(
     """What the tilted flow's network would return at (x, t), from the `output` at `tilt_input`."""
     check_state("output", output)
     reading = Direct(interpolation, prediction)
-    t, eta, (on_x, on_output, on_target) = _scalars(x, t, eta)
+    (t, eta), (on_x, on_output, on_target) = _scalars(x, t, eta), Combination.basis(3)
     now = interpolation.at(t)
     if not isinstance(t, Tensor):
         reading.check_call(t)
-        if prediction == "score" and now.beta == 0:
-            raise ValueError(f"A tilted score is not defined at t={t:g}, where β is 0.")
-    oracle = Oracle(lambda x, t, guided: on_output, eta=eta, target=lambda: on_target)
-    a, b, c = reading.output(*reading.endpoints(oracle, on_x, now), now)
+    if prediction == "score":
+        tilted = reading.warp(now, eta).score(on_output, on_x, on_target)
+    else:
+        oracle = Oracle(lambda x, t, guided: on_output, eta=eta, target=lambda: on_target)
+        tilted = reading.output(*reading.endpoints(oracle, on_x, now), now)
+    a, b, c = tilted.listed(3)
     known = combine(x.to(state_dtype(x.dtype)), _expanded(target, x), a, c, None, backend)
-    return combine(known, output, 0 * b + 1, b, None, backend).to(x.dtype)
+    return combine(known, output, 1.0, b, None, backend).to(x.dtype)
 
 
-def _scalars(x: Tensor, t: Scalar, eta: Scalar) -> tuple[Scalar, Scalar, Any]:
-    """t and η, as numbers or as tensors, and a basis for (x, output, target) to go with them."""
+def _scalars(x: Tensor, t: Scalar, eta: Scalar) -> tuple[Scalar, Scalar]:
+    """t and η, both as numbers or both as tensors."""
     check_state("x", x)
     if is_on_hand(t) and is_on_hand(eta):
-        strength = checked_number("eta", as_number(eta), -math.inf)
-        return checked_time("t", as_number(t)), strength, np.eye(3)
-    now = time_column("t", t, x)
-    basis = torch.eye(3, dtype=now.dtype, device=x.device)[:, :, None]
-    return now, number_column("eta", eta, x), basis
+        return checked_time("t", as_number(t)), checked_number("eta", as_number(eta), -math.inf)
+    return time_column("t", t, x), number_column("eta", eta, x)
 
 
 def _expanded(target: Tensor, x: Tensor) -> Tensor:

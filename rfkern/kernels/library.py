@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..plan import record
 from ..theory.networks import state_dtype
+from ..theory.scalars import Scalar
 from .backends import backend_for
 from .contract import Operands, Probes, fits, rows_and_width
 
@@ -54,11 +55,20 @@ def step(
     return result
 
 
-def records_of(a: Tensor, b: Tensor, c: Tensor, t: Tensor, noisy: bool) -> Tensor:
-    """What `step_rows` reads: one record for the batch, or one for each row."""
-    uses, draw = torch.full_like(a, _uses(noisy)), torch.full_like(a, record.STEP_STREAM)
-    # Stacking along the last dimension directly takes 2.5 times as long.
-    return torch.stack([uses, t.expand_as(a), draw, draw, b, a, c, draw]).T.contiguous()
+def records_of(a: Scalar, b: Scalar, c: Scalar, t: Scalar, noisy: bool) -> Tensor:
+    """What `step_rows` reads: one record for the batch, or one for each row. Some are tensors."""
+    mix = {record.ON_SOURCE: b, record.ON_TARGET: a} | ({record.ON_NOISE: c} if noisy else {})
+    words = {record.OUTPUTS + word: weight for word, weight in mix.items()}
+    words[record.USES] = _uses(noisy)
+    words |= {record.NOISE_TIME: t, record.DRAW: record.STEP_STREAM} if noisy else {}
+    columns = [value for value in words.values() if isinstance(value, Tensor)]
+    rows = len(torch.broadcast_tensors(*columns)[0])
+    records = columns[0].new_zeros(rows, record.SHORT_WORDS)
+    for word, value in words.items():  # Stacking along the last dimension takes thrice as long.
+        records[:, word].copy_(value) if isinstance(value, Tensor) else records[:, word].fill_(
+            value
+        )
+    return records
 
 
 def step_rows(

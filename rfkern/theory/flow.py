@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
+from .combination import Combination
 from .cond import Cond, per_row
 from .conversion import Converted
 from .deformation import Deformation, Map
@@ -28,7 +29,7 @@ from .networks import (
     wrapping,
 )
 from .per_row import PerRow, parse_per_row
-from .prediction import Prediction, affine_prediction, deformed_prediction
+from .prediction import Prediction, Read, deformed_prediction
 from .prior import Prior
 from .readings import Direct, Oracle, Reading, Span
 from .reward import LogReward, check_reward, differentiable, rewarded
@@ -122,21 +123,18 @@ class Flow:
 
     def predict(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Prediction:
         """One network call, read in the state's precision. `t` is a number or one for each row."""
-        check_state("x", x)
-        dtype, device = self.placement(x)
-        x, cond = x.to(device, state_dtype(dtype)), per_row(cond, len(x), device)
-        if isinstance(t, Tensor) or np.ndim(t):
-            t = row_values("t", torch.as_tensor(t, dtype=x.dtype, device=device), x)
-        else:
-            t = checked_time("t", t)
+        x, t, cond, dtype = self._checked(x, t, cond)
         if (by := self.deformation) is None:
-            return self._predict(x, t, cond, dtype)
+            return self._read(x, t, cond, dtype).prediction(self.source)
         inner, inner_t = by.pull(x, t), by.clock(t) if isinstance(t, Tensor) else by.inner_time(t)
-        return deformed_prediction(self._predict(inner, inner_t, cond, dtype), inner, t, by)
+        undeformed = self._read(inner, inner_t, cond, dtype).prediction(self.source)
+        return deformed_prediction(undeformed, inner, t, by)
 
     def velocity(self, x: Tensor, t: Scalar, cond: Cond | None = None) -> Tensor:
         """dx/dt at (x, t), whatever the network predicts."""
-        return self.predict(x, t, cond).velocity
+        if self.deformation is not None:
+            return self.predict(x, t, cond).velocity
+        return self._read(*self._checked(x, t, cond)).velocity()
 
     def convert(self, interpolation: Interpolation) -> "Flow":
         """The same flow read on another interpolation, with the same end points and no training."""
@@ -244,30 +242,53 @@ class Flow:
         vars(changed).update(fields)
         return changed
 
-    def _predict(self, x: Tensor, t: Scalar, cond: Cond, dtype: torch.dtype) -> Prediction:
-        def call(x: Tensor, t: Scalar, guided: bool | Tensor) -> Tensor:
-            if isinstance(t, Tensor):
-                mapped = t.reshape(-1) if self.time is None else self.time(t.reshape(-1))
-                times = torch.as_tensor(mapped).to(x).expand(len(x)).clone()
-            else:
-                times = x.new_full((len(x),), self.network_time(t))
-            if self.guidance is not None and guided is not False:
-                return self.guidance.call(self.net, x.to(dtype), times, cond, guided)
-            output = self.net(x.to(dtype, copy=True), times, **cond)
-            check_output(output, x.shape)
-            return output.to(x.dtype)
+    def _checked(
+        self, x: Tensor, t: Scalar, cond: Cond | None
+    ) -> tuple[Tensor, Scalar, Cond, torch.dtype]:
+        check_state("x", x)
+        dtype, device = self.placement(x)
+        x, cond = x.to(device, state_dtype(dtype)), per_row(cond, len(x), device)
+        if isinstance(t, Tensor) or np.ndim(t):
+            t = row_values("t", torch.as_tensor(t, dtype=x.dtype, device=device), x)
+        else:
+            t = checked_time("t", t)
+        return x, t, cond, dtype
+
+    def _call(self, x: Tensor, t: Scalar, guided: bool | Tensor, cond: Cond) -> Tensor:
+        """The network's output, for an input that it may edit."""
+        precision = state_dtype(x.dtype)
+        if isinstance(t, Tensor):
+            mapped = t.reshape(-1) if self.time is None else self.time(t.reshape(-1))
+            times = torch.as_tensor(mapped).to(x.device, precision).expand(len(x)).clone()
+        else:
+            times = x.new_full((len(x),), self.network_time(t), dtype=precision)
+        if self.guidance is not None and guided is not False:
+            return self.guidance.call(self.net, x, times, cond, guided)
+        shape, output = x.shape, self.net(x, times, **cond)
+        check_output(output, shape)
+        return output
+
+    def _read(self, x: Tensor, t: Scalar, cond: Cond, dtype: torch.dtype) -> Read:
+        operands: list[Tensor] = []
+
+        def named(operand: Tensor) -> Combination:
+            operands.append(operand)
+            return Combination({len(operands) - 1: 1.0})
+
+        def call(at: Combination, t: Scalar, guided: bool | Tensor) -> Combination:
+            return named(self._call(at.of(operands).to(dtype), t, guided, cond).to(x.dtype))
 
         if not isinstance(t, Tensor):
             self.reading.check_call(t)
-        now = self.interpolation.at(t)
-        mean = None if self.source is None else self.source.mean_for(x.shape, x)
+        state, now = named(x), self.interpolation.at(t)
+        mean = None if self.source is None else named(self.source.mean_for(x.shape, x))
         oracle = Oracle(call, None if mean is None else lambda: mean)
         if (tilt := self.tilted) is not None:
             tilt.check_fit(x.shape)
-            eta, target = tilt.placed(x)
-            std = 1.0 if self.source is None else self.source.kind.std or 1.0
+            eta, placed = tilt.placed(x)
+            std, target = 1.0 if self.source is None else self.source.kind.std or 1.0, named(placed)
             oracle = oracle._replace(eta=eta * std**2, target=lambda: target)
-        return affine_prediction(*self.reading.endpoints(oracle, x, now), now, self.source)
+        return Read(*self.reading.endpoints(oracle, state, now), now, operands)
 
 
 def check_flow(flow: object) -> None:

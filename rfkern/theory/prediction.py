@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
+from .combination import Combination
 from .deformation import Deformation
 from .interpolations import Point
 from .readings import velocity
@@ -32,15 +34,28 @@ class Prediction:
         return self._score()
 
 
-def affine_prediction(data: Tensor, noise: Tensor, now: Point, source: Source | None) -> Prediction:
-    def score() -> Tensor:
-        if isinstance(now.beta, float) and now.beta == 0:
-            raise ValueError(f"The score is not defined at t={now.t:g}, where β is 0.")
-        if source is None:
-            return -noise / now.beta
-        return source.precision(source.mean_for(noise.shape, noise) - noise) / now.beta
+class Read(NamedTuple):
+    """The two means as sums of `operands`, which may include a buffer of the network's."""
 
-    return Prediction(data, noise, lambda: velocity(data, noise, now), score)
+    data: Combination
+    noise: Combination
+    now: Point
+    operands: list[Tensor]
+
+    def velocity(self) -> Tensor:
+        return velocity(self.data, self.noise, self.now).of(self.operands)
+
+    def prediction(self, source: Source | None) -> Prediction:
+        data, noise, now = self.data.of(self.operands), self.noise.of(self.operands), self.now
+
+        def score() -> Tensor:
+            if isinstance(now.beta, float) and now.beta == 0:
+                raise ValueError(f"The score is not defined at t={now.t:g}, where β is 0.")
+            if source is None:
+                return noise / -now.beta
+            return source.precision(source.mean_for(noise.shape, noise) - noise) / now.beta
+
+        return Prediction(data, noise, lambda: velocity(data, noise, now), score)
 
 
 def deformed_prediction(inner: Prediction, x: Tensor, t: Scalar, by: Deformation) -> Prediction:

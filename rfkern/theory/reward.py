@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .combination import Combination
 from .cond import Cond, map_leaves
 from .derivatives import savable
 from .networks import Network, row_values, wrapping
@@ -83,15 +84,12 @@ def rewarded(
                 gradient = _gradient(total, x if jacobian else data, recording)
         gradient = gradient if source is None else source.covary(gradient)
         if jacobian:
-            over_alpha = gradient / (
-                now.alpha + clamp(_LEAST_RATIO * now.beta - now.alpha, low=0.0)
-            )
+            divisor = now.alpha + clamp(_LEAST_RATIO * now.beta - now.alpha, low=0.0)
         else:  # Data of unit variance has the Jacobian α/(α² + β²), which stands in.
-            over_alpha = gradient / (now.alpha**2 + now.beta**2)
-        data, noise = (
-            read.data + now.beta**2 * over_alpha,
-            read.noise - now.alpha * now.beta * over_alpha,
-        )
-        return reading.output(data, noise, now)
+            divisor = now.alpha**2 + now.beta**2
+        x1, x0, push = Combination.basis(3)
+        push = (now.beta / divisor) * push
+        output = reading.output(x1 + now.beta * push, x0 - now.alpha * push, now)
+        return output.of([read.data, read.noise, gradient])
 
     return net

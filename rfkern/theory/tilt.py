@@ -18,24 +18,30 @@ from .scalars import Scalar, Value, root, where
 
 
 class Warp(NamedTuple):
-    """The tilt at one time. With D² = α² + ηβ², `kept` is α/D and `pull` is ηβ/D²."""
+    """The tilt at one time. With D² = α² + ηβ², `kept` is α/D and `strength` is η/D²."""
 
     now: Point
     there: Point
     kept: Scalar
-    pull: Scalar
+    strength: Scalar
     sharpened: Scalar  # D
 
     def input(self, x: Value, target: Value) -> Value:
         """Where to call the network, at the time `there`."""
-        scale = self.there.scale / (self.sharpened + self.now.beta)
-        return (scale * self.kept) * x + (
-            scale * self.pull * self.sharpened * self.now.beta
-        ) * target
+        pull = self.strength * self.sharpened * self.now.beta**2
+        return (self._scale * self.kept) * x + (self._scale * pull) * target
 
     def noise(self, noise: Value, x: Value, target: Value) -> Value:
         """The tilted x0, from the network's. Its x1 needs no correction."""
-        return self.kept * noise + self.pull * (x - self.now.alpha * target)
+        return self.kept * noise + (self.strength * self.now.beta) * (x - self.now.alpha * target)
+
+    def score(self, score: Value, x: Value, target: Value) -> Value:
+        """The tilted −x0/β, in a form that is finite at t = 1."""
+        return (self._scale * self.kept) * score - self.strength * (x - self.now.alpha * target)
+
+    @property
+    def _scale(self) -> Scalar:
+        return self.there.scale / (self.sharpened + self.now.beta)
 
 
 def warp(path: Interpolation, now: Point, eta: Scalar, reach: tuple[Scalar, Scalar]) -> Warp:
@@ -50,11 +56,8 @@ def warp(path: Interpolation, now: Point, eta: Scalar, reach: tuple[Scalar, Scal
     divisor = root(where(tilted, squared, 1.0))
     sharpened = where(tilted, divisor, now.alpha)
     there = path.at(path.time_of(sharpened, now.beta + 0 * sharpened))
-    kept, pull = (
-        where(tilted, now.alpha / divisor, 1.0),
-        where(tilted, eta * now.beta / divisor**2, 0.0),
-    )
-    return Warp(now, there, kept, pull, sharpened)
+    kept, strength = where(tilted, now.alpha / divisor, 1.0), where(tilted, eta / divisor**2, 0.0)
+    return Warp(now, there, kept, strength, sharpened)
 
 
 def check_target(target: Tensor, shape: torch.Size) -> None:

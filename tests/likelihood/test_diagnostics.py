@@ -155,7 +155,9 @@ def test_curvature_of_a_gaussian():
 
 @each_interpolation
 def test_curvature_in_float32(mixture, x0, interpolation):
-    single, double = (diagnostics.curvature(mixture.flow(interpolation), x, 0.6005) for x in (x0.float(), x0))
+    single, double = (
+        diagnostics.curvature(mixture.flow(interpolation), x, 0.6005) for x in (x0.float(), x0)
+    )
     torch.testing.assert_close(single.double(), double, rtol=2e-3, atol=2e-3)
 
 

@@ -214,3 +214,18 @@ def test_times_as_a_list_or_summed_past_1_by_rounding():
     assert t > 1
     assert_close(ops.natural_euler_step(x, x, [0.25, 0.5], 1), torch.tensor([[1.75], [1.5]]))
     assert rf.Sampler(rf.Flow(print), steps=[0, 0.5, t]).times == (0, 0.5, 1)
+
+
+@pytest.mark.parametrize("t", [0.2, torch.tensor([0.2, 0.2])])
+def test_channels_last_inputs_are_read_in_place_and_keep_their_layout(t):
+    x, v = (torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last) for _ in range(2))
+    result = ops.natural_euler_step(x, v, t, 0.7)
+    assert result.stride() == x.stride()
+    torch.testing.assert_close(result, x + 0.5 * v)
+
+
+@pytest.mark.parametrize("t", [1.0, torch.ones(3)])
+def test_at_the_data_a_tilted_score_gains_the_rewards_gradient(t):
+    x, score, aim = torch.randn(3, 3, 2)
+    tilted = ops.tilt_output(x, score, t, aim, 0.7, prediction="score")
+    torch.testing.assert_close(tilted, score - 0.7 * (x - aim))
