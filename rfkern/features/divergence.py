@@ -10,9 +10,12 @@ from ..kernels.backends import backend_for
 from ..runtime.probing import Count, Probing
 from ..runtime.seeds import Seed, parse_seed
 from ..runtime.untraced import untraced
-from ..theory.derivatives import differentiating, savable
 from ..theory.devices import moved
+from ..theory.differentiating import differentiating, savable
 from ..theory.networks import check_output, check_state, state_dtype
+
+# With fewer, two standard errors would cover well under 95% of errors.
+_PROBES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +46,22 @@ def divergence(
         fn: From a batch to a tensor of its shape. No row may depend on another.
         x: The batch, with any shape of row.
         probes: A count, or "exact", which takes one for each element of a row. By default it is
-            exact up to 16 elements, and 2 beyond.
+            exact up to 16 elements, and 16 beyond.
         estimator: "vjp" is reverse mode. "jvp" is forward mode, which keeps no activations.
             "stein" needs no gradient: it takes (fn(x + σξ) − fn(x − σξ))/2σ.
         distribution: Of the probes: "rademacher", which has the least variance, or "gaussian".
         seed: An integer for the batch, or one for each row. None draws one from torch's generator.
         chunk: How many probes run as one batch. By default as many as keep it small.
-        sigma: The step of "stein". By default the cube root of the epsilon of x's dtype.
+        sigma: The step of "stein". By default near the cube root of x's rounding error.
         backend: Makes and reduces the probes. By default the fastest for the device.
         grad: Record it for autograd, as a training loss needs.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of x, not {type(fn).__name__}.")
     check_state("x", x)
-    probing = Probing.of(x.shape[1:].numel(), probes, estimator, distribution, chunk, sigma)
+    probing = Probing.of(
+        x.shape[1:].numel(), probes, estimator, distribution, chunk, sigma, _PROBES
+    )
     kernels = backend_for(backend, x.device)
     key = parse_seed(0 if seed is None and probing.count is None else seed, len(x))
     if not x.numel():
@@ -67,7 +72,7 @@ def divergence(
         check_output(value, x.shape, "fn")
         return value, value
 
-    with differentiating(grad, grad or estimator == "jvp"):
+    with differentiating(grad, estimator):
         x, key = savable(x).contiguous(), moved(key, x.device) if isinstance(key, Tensor) else key
         _, traces = probing.traces(probing.derive(field, x), x, kernels, key, 0)
         mean, variance = probing.summary(traces)

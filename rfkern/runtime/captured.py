@@ -13,6 +13,7 @@ from ..plan import record
 from ..plan.planner import Stage
 from ..theory.cond import Cond, map_leaves
 from ..theory.devices import upload
+from ..theory.differentiating import trusting
 from ..theory.networks import Network
 from .loop import Calls, advance, bind_calls, run
 from .recorder import Recorder
@@ -81,17 +82,25 @@ class Captured:
     ) -> None:
         """Record `net`, which is `plain` or its compiled form."""
         space, plan = self.space, request.schedule.plan
-        first, *between = (plan.stages[number] for number in plan.from_first_call_to_last)
         space.load(request)
         space.input.zero_()
-        space.times.fill_(float(request.schedule.table[first.number, record.NEXT_TIME]))
+        space.times.fill_(
+            float(request.schedule.table[plan.from_first_call_to_last[0], record.NEXT_TIME])
+        )
 
         rehearsal = Rehearsal(space.layout.device)
         for call in bind_calls(space, plain, self._conds).values():
             call()  # What a network sets up in its first call is no obstacle.
-            rehearsal.run(call)
+            with trusting():
+                rehearsal.run(call)
         watch.extend(rehearsal.modules, rehearsal.tensors.values())
-        calls = bind_calls(space, net, self._conds)
+        with trusting():
+            self._record(request, bind_calls(space, net, self._conds), recorder)
+        watch.settle()
+
+    def _record(self, request: Request, calls: Calls, recorder: Recorder) -> None:
+        space, plan = self.space, request.schedule.plan
+        first, *between = (plan.stages[number] for number in plan.from_first_call_to_last)
         for call in calls.values():
             call()
 
@@ -106,7 +115,6 @@ class Captured:
             self._calls = {first.action: recorder.record(unrolled)}
         else:
             self._calls = {count: recorder.record(call) for count, call in calls.items()}
-        watch.settle()
 
     def run(self, request: Request, cond_tensors: list[Tensor]) -> Tensor:
         for tensor, buffer in zip(cond_tensors, self.cond_buffers, strict=True):

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..kernels.contract import Backend, Probes
 from ..theory import derivatives
 from ..theory.derivatives import Derive, Field
+from ..theory.differentiating import released
 from ..theory.networks import state_dtype
 from ..theory.scalars import checked_number
 from ..theory.steps import parse_count
@@ -17,8 +18,6 @@ Count: TypeAlias = int | Literal["exact"] | None
 
 # Up to this many elements a row, the default is the exact trace.
 EXACT_UP_TO = 16
-# The fewest that measure their own spread.
-_DEFAULT_PROBES = 2
 # What one batched pass may hold: rows, and elements. A CPU gains nothing past its cache.
 _LIMITS_ON_CPU, _LIMITS_ELSEWHERE = (2**9, 2**16), (2**15, 2**19)
 
@@ -42,9 +41,10 @@ class Probing:
         distribution: str,
         chunk: int | None,
         sigma: float | None = None,
+        usual: int = 2,  # The fewest that measure their own spread.
     ) -> "Probing":
         if probes is None:
-            probes = "exact" if width <= EXACT_UP_TO else _DEFAULT_PROBES
+            probes = "exact" if width <= EXACT_UP_TO else usual
         if isinstance(probes, str) and probes != "exact":
             raise ValueError(f"probes must be a count or 'exact', not {probes!r}.")
         if estimator not in ("vjp", "jvp", "stein"):
@@ -61,8 +61,8 @@ class Probing:
 
     def derive(self, field: Field, x: Tensor) -> Derive:
         if self.estimator == "stein":
-            return derivatives.differences(field, x, self.sigma or derivatives.best_sigma(x.dtype))
-        return (derivatives.reverse if self.estimator == "vjp" else derivatives.forward)(field, x)
+            return derivatives.differences(field, x, self.sigma or derivatives.best_sigma(x))
+        return (derivatives.Reverse if self.estimator == "vjp" else derivatives.forward)(field, x)
 
     def traces(
         self, derive: Derive, x: Tensor, backend: Backend, seed: int | Tensor, draw: int | Tensor
@@ -84,7 +84,7 @@ class Probing:
                 found[first : first + size] = terms.sum(dim=2, dtype=found.dtype)
             else:
                 backend.reduce_probes(which, products, found[first : first + size])
-        return output, found
+        return output if torch.is_grad_enabled() else released(output), found
 
     def summary(self, traces: Tensor) -> tuple[Tensor, Tensor]:
         """Their mean, and its variance: 0 if it is exact, and NaN from a single probe."""

@@ -1,6 +1,5 @@
 """Adds up a network's divergence along a run, on the device, as each call is made."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 from ..plan.trace import Action
 from ..theory import derivatives
 from ..theory.cond import Cond, map_leaves
-from ..theory.derivatives import Derive, Field, differentiating, savable
+from ..theory.derivatives import Derive, Field
 from ..theory.devices import upload
+from ..theory.differentiating import differentiating, savable
 from ..theory.guidance import guided_output
 from ..theory.networks import Network, check_output, state_dtype
 from .compiled import CompiledNetwork
@@ -50,10 +50,12 @@ class Tally:
         """The network's output at the workspace's input, which may hold both branches."""
         probing, recording, rows = self._probing, torch.is_grad_enabled(), self.sums.shape[1]
         scales = self._scales if len(x) > rows else None
-        with differentiating(recording, recording or probing.estimator == "jvp"):
+        with differentiating(recording, probing.estimator):
             x, cond = x[:rows].clone() if recording else x[:rows], map_leaves(savable, cond)
-            if isinstance(net, CompiledNetwork) and probing.estimator != "stein":
-                derive = _compiled(net, probing, x, t, cond, scales)
+            if isinstance(net, CompiledNetwork) and probing.estimator == "jvp":
+                net = net.plain  # Dynamo fails on forward mode through a LayerNorm.
+            if isinstance(net, CompiledNetwork) and probing.estimator == "vjp":
+                derive = _compiled(net, x, t, cond, scales)
             else:
                 derive = probing.derive(_field(net, t, cond, scales), x)
             output, traces = probing.traces(derive, x, self._backend, self._seeds, self._position)
@@ -87,23 +89,15 @@ def _field(net: Network, t: Tensor, cond: Cond, scales: Tensor | None) -> Field:
 
 
 def _derived(
-    linearise: Callable[[Field, Tensor], Derive],
-    net: Network,
-    x: Tensor,
-    t: Tensor,
-    cond: Cond,
-    scales: Tensor | None,
-    probes: Tensor,
+    net: Network, x: Tensor, t: Tensor, cond: Cond, scales: Tensor | None, probes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    return linearise(_field(net, t, cond, scales), x)(probes)
+    return derivatives.traceable_reverse(_field(net, t, cond, scales), x)(probes)
 
 
 def _compiled(
-    net: CompiledNetwork, probing: Probing, x: Tensor, t: Tensor, cond: Cond, scales: Tensor | None
+    net: CompiledNetwork, x: Tensor, t: Tensor, cond: Cond, scales: Tensor | None
 ) -> Derive:
     """A compiled network has one backward pass, so the whole derivative is compiled instead."""
     if _derived not in net.functions:  # Only an eager pass notices a gradient that is hidden.
-        probing.derive(_field(net.plain, t, cond, scales), x)(torch.ones_like(x)[None])
-    reverse = probing.estimator == "vjp"
-    linearise = derivatives.traceable_reverse if reverse else derivatives.forward
-    return partial(net.compiled(_derived), linearise, net.plain, x, t, cond, scales)
+        derivatives.Reverse(_field(net.plain, t, cond, scales), x)(torch.ones_like(x)[None])
+    return partial(net.compiled(_derived), net.plain, x, t, cond, scales)

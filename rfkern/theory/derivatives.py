@@ -1,14 +1,12 @@
 """A field's derivative along probes: by reverse mode, by forward mode, or by differences."""
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from .differentiating import ContiguousGroupNorm, carries_derivative, check_constant
 
 # From x to the value to differentiate, and an output to hand on.
 Field: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -17,39 +15,63 @@ Field: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 Derive: TypeAlias = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def reverse(field: Field, x: Tensor) -> Derive:
-    """One forward pass, and a backward pass for each stack. With grad on, it is recorded too."""
-    recording, batched = torch.is_grad_enabled(), True
-    with torch.enable_grad():
-        x = x.clone() if recording else x.detach()
-        value, output = field(x.requires_grad_())
-    output = output if recording else output.detach()
+class Reverse:
+    """One forward pass, and a backward pass for each stack. With grad on, it is recorded too.
 
-    def pulled(probes: Tensor, stacked: bool) -> Tensor | None:
-        if not value.requires_grad:
-            return None
-        return torch.autograd.grad(
-            value, x, probes, True, recording, allow_unused=True, is_grads_batched=stacked
-        )[0]
+    A custom backward pass may not take a stack, and a compiled one may run only once. Each then
+    gets the next slower way.
+    """
 
-    def derive(probes: Tensor) -> tuple[Tensor, Tensor]:
-        nonlocal batched
-        if batched and len(probes) > 1:
+    def __init__(self, field: Field, x: Tensor) -> None:
+        self._field, self._recording = field, torch.is_grad_enabled()
+        self._x = (x.clone() if self._recording else x.detach()).requires_grad_()
+        self._value, self._output = self._forward()
+        self._ways = [Reverse._stacked, Reverse._in_turn]  # Bound, they would make a cycle.
+
+    def __call__(self, probes: Tensor) -> tuple[Tensor, Tensor]:
+        derivatives = self._pulled(probes) if self._value.requires_grad else None
+        if derivatives is None:
+            return _constant(self._field, self._x, self._value, self._output, probes)
+        return self._output, derivatives
+
+    def _pulled(self, probes: Tensor) -> Tensor | None:
+        while self._ways:
             try:
-                if (derivatives := pulled(probes, True)) is not None:
-                    return output, derivatives
-            except RuntimeError:  # A backward pass of the user's own may not take a batch.
-                batched = False
-        each = [d for probe in probes if (d := pulled(probe, False)) is not None]
-        if not each:
-            return _constant(field, x, value, output, probes)
-        return output, each[0][None] if len(each) == 1 else torch.stack(each)
+                return self._ways[0](self, probes)
+            except RuntimeError:
+                del self._ways[0]
+        return self._afresh(probes)
 
-    return derive
+    def _forward(self) -> tuple[Tensor, Tensor]:
+        with torch.enable_grad():
+            return self._field(self._x)
+
+    def _backward(self, value: Tensor, probes: Tensor, keep: bool, stacked: bool) -> Tensor | None:
+        options = {"allow_unused": True, "is_grads_batched": stacked}
+        recording = self._recording
+        return torch.autograd.grad(value, self._x, probes, keep or recording, recording, **options)[
+            0
+        ]
+
+    def _stacked(self, probes: Tensor) -> Tensor | None:
+        if len(probes) == 1:
+            return self._in_turn(probes)
+        return self._backward(self._value, probes, keep=True, stacked=True)
+
+    def _in_turn(self, probes: Tensor) -> Tensor | None:
+        return _stack([self._backward(self._value, probe, True, False) for probe in probes])
+
+    def _afresh(self, probes: Tensor) -> Tensor | None:
+        return _stack([self._backward(self._forward()[0], probe, False, False) for probe in probes])
+
+
+def _stack(each: list[Tensor | None]) -> Tensor | None:
+    found = [derivative for derivative in each if derivative is not None]
+    return None if not found else found[0][None] if len(found) == 1 else torch.stack(found)
 
 
 def traceable_reverse(field: Field, x: Tensor) -> Derive:
-    """`reverse` as torch.compile can follow it. It cannot tell that a field hides its gradient."""
+    """`Reverse` as torch.compile can follow it. It cannot tell that a field hides its gradient."""
     _, pull, output = torch.func.vjp(field, x, has_aux=True)  # type: ignore[misc]
     return lambda probes: (output, torch.func.vmap(pull)(probes)[0])
 
@@ -61,9 +83,9 @@ def forward(field: Field, x: Tensor) -> Derive:
         reached = [True]
 
         def watched(x: Tensor) -> tuple[Tensor, Tensor]:
-            value, output = field(x)
-            if not torch.compiler.is_compiling():
-                reached[0] = forward_ad.unpack_dual(value).tangent is not None
+            with ContiguousGroupNorm():
+                value, output = field(x)
+            reached[0] = carries_derivative(value, forward_only=True)
             return value, output
 
         def pushed(probe: Tensor) -> tuple[Tensor, ...]:
@@ -76,81 +98,36 @@ def forward(field: Field, x: Tensor) -> Derive:
     return derive
 
 
-def differences(field: Field, x: Tensor, sigma: float) -> Derive:
+def differences(field: Field, x: Tensor, sigma: float | Tensor) -> Derive:
     """(v(x + σξ) − v(x − σξ))/2σ, at two calls a probe. The output is the field's at x + σξ."""
 
     def derive(probes: Tensor) -> tuple[Tensor, Tensor]:
         derivatives = []
-        for probe in probes:
-            behind = field(x.add(probe, alpha=-sigma))[0].to(x.dtype, copy=True)
-            ahead, output = field(x.add(probe, alpha=sigma))
+        for step in sigma * probes:
+            behind = field(x - step)[0].to(x.dtype, copy=True)
+            ahead, output = field(x + step)
             derivatives.append((ahead - behind) / (2 * sigma))
         return output, torch.stack(derivatives)
 
     return derive
 
 
-def best_sigma(dtype: torch.dtype) -> float:
-    """The step at which a central difference loses as much to rounding as to curvature."""
-    return torch.finfo(dtype).eps ** (1 / 3)
+def best_sigma(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """For each row, a step at which a central difference loses as much to rounding as to curvature.
+
+    It is a power of 2 that x's precision can resolve, so that x ± σ is not rounded.
+    """
+    kind = x.device.type
+    cast = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    eps = torch.finfo(torch.get_autocast_dtype(kind) if cast else dtype or x.dtype).eps
+    size = x.detach().abs().reshape(len(x), -1).amax(dim=1).clamp(min=1).float()
+    step = torch.maximum((eps * size) ** (1 / 3) / 2, 2 * eps * size)
+    return step.log2().ceil().exp2().to(x.dtype).view(-1, *[1] * (x.ndim - 1))
 
 
 def _constant(
     field: Field, x: Tensor, value: Tensor, output: Tensor, probes: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Autograd found no path from x. That is a derivative of 0 only if the field ignores x."""
-    value, output = value.clone(), output.clone()
-    with torch.no_grad():
-        moved = field(x + 0.5 * probes[0])[0]
-    if not torch.allclose(moved, value, equal_nan=True):
-        raise ValueError(
-            "The network's output changes with x, but autograd cannot follow it. Take it out of "
-            "torch.no_grad() and do not detach it, or pass estimator='stein'."
-        )
+    output = output.clone()
+    check_constant(lambda x: field(x)[0], x, value)
     return output, value.new_zeros(len(probes), *value.shape)
-
-
-@contextlib.contextmanager
-def differentiating(recording: bool, twice_or_forward: bool) -> Iterator[None]:
-    """Where derivatives can be taken, whatever mode the caller is in."""
-    with (
-        torch.inference_mode(False),
-        torch.set_grad_enabled(recording),
-        torch.autograd.set_multithreading_enabled(False),
-        _PLAIN_ATTENTION if twice_or_forward else contextlib.nullcontext(),
-    ):
-        yield
-
-
-def savable(leaf: Any, path: str = "") -> Any:
-    """Autograd cannot save a tensor that was made under inference mode."""
-    compiling = torch.compiler.is_compiling()
-    return leaf.clone() if isinstance(leaf, Tensor) and (compiling or leaf.is_inference()) else leaf
-
-
-class _PlainAttention:
-    """Fused attention has one backward pass, and no forward mode or second derivative.
-
-    The switches belong to the process, so the last thread to leave restores them.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                mha = torch.backends.mha
-                self._restore.enter_context(sdpa_kernel(SDPBackend.MATH))
-                self._restore.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-                mha.set_fastpath_enabled(False)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._restore.close()
-
-
-_PLAIN_ATTENTION = _PlainAttention()

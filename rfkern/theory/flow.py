@@ -16,6 +16,7 @@ from .cond import Cond, per_row
 from .conversion import Converted
 from .deformation import Deformation, Map
 from .devices import indexed
+from .differentiating import followed
 from .guidance import Guidance, Guided
 from .interpolations import Interpolation, Straight
 from .networks import (
@@ -276,7 +277,8 @@ class Flow:
             return Combination({len(operands) - 1: 1.0})
 
         def call(at: Combination, t: Scalar, guided: bool | Tensor) -> Combination:
-            return named(self._call(at.of(operands).to(dtype), t, guided, cond).to(x.dtype))
+            output = followed(lambda y: self._call(y, t, guided, cond), at.of(operands).to(dtype))
+            return named(output.to(x.dtype))
 
         if not isinstance(t, Tensor):
             self.reading.check_call(t)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .combination import Combination
 from .cond import Cond, map_leaves
-from .derivatives import savable
+from .differentiating import plain_attention, savable
 from .networks import Network, row_values, wrapping
 from .prediction import Prediction
 from .readings import Direct
@@ -75,7 +75,11 @@ def rewarded(
 
     def net(x: Tensor, t: Tensor, **cond: Any) -> Tensor:
         recording, now = torch.is_grad_enabled(), reading.interpolation.at(row_values("t", t, x))
-        with torch.inference_mode(False), torch.set_grad_enabled(jacobian or recording):
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(jacobian or recording),
+            plain_attention(recording and x.requires_grad),
+        ):
             x = x.to(t.dtype, copy=True).requires_grad_(jacobian or x.requires_grad)
             read = predict(x, savable(t), map_leaves(savable, cond))
             with torch.enable_grad():

@@ -48,3 +48,9 @@ def test_compiling_does_not_take_a_hidden_gradient_for_zero():
     for _ in range(2):
         with pytest.raises(ValueError, match="autograd cannot follow"):
             sampler.log_prob(torch.randn(2, 3))
+
+
+def test_a_field_that_ignores_x_is_captured(graphs):
+    flow = rf.Flow(lambda x, t: torch.ones_like(x), device=graphs.device)
+    x = torch.randn(2, 3)
+    assert_same(*(sampler.log_prob(x) for sampler in graphs.pair(flow, method=rf.Midpoint())))

@@ -1,6 +1,7 @@
 """Against N(m, s²I), whose straight flow is Z_t = t·m + σ_t·Z_0 with σ_t² = t²s² + (1 − t)²."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -205,3 +206,31 @@ def test_bad_arguments_are_named():
         diagnostics.least_loss(FLOW.deform(lambda x, t: x, lambda x, t: x), DATA)
     with pytest.raises(ValueError, match="says nothing about the data"):
         diagnostics.posterior_covariance(FLOW, DATA, 0, DATA)
+
+
+def test_a_hidden_gradient_is_refused_and_differences_serve_it():
+    hidden, x = rf.Flow(lambda x, t: FLOW.net(x, t).detach()), DATA[:64]
+    for measure in [
+        partial(diagnostics.least_loss, data=x, nodes=3, seed=0),
+        partial(diagnostics.entropy, start=x, nodes=3),
+        partial(diagnostics.mean_curvature, start=x, nodes=3),
+        partial(diagnostics.posterior_covariance, x=x, t=0.4, u=x),
+        lambda flow, **o: rf.divergence(partial(flow.velocity, t=0.4), x, **o),
+        lambda flow, **o: rf.log_prob(
+            flow.tilt_by(lambda x: x[:, 0], jacobian=False), x, steps=2, **o
+        ),
+    ]:
+        with pytest.raises(ValueError, match="autograd cannot follow"):
+            measure(hidden)
+        ours, exact = measure(hidden, estimator="stein"), measure(FLOW)
+        torch.testing.assert_close(
+            *(getattr(v, "value", v) for v in (ours, exact)), rtol=1e-4, atol=0
+        )
+
+
+def test_curvature_of_a_network_that_rounds_its_time():
+    rounded = rf.Flow(
+        lambda x, n: FLOW.net(x, n.long().double() / 1000), time=lambda t: 1000 * t + 0.5
+    )
+    ours, exact = (diagnostics.curvature(flow, DATA[:8], 0.3) for flow in (rounded, FLOW))
+    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5)

@@ -187,3 +187,33 @@ def test_the_ops_agree_have_a_gradient_and_trace_whole(compiled):
         assert torch.equal(made, ops.probes(values.shape, seed=2, draw=int(draw)))
         torch.testing.assert_close(sums, (made * values).sum(dim=2), rtol=0, atol=2e-4)
         assert torch.equal(torch.autograd.grad(sums.sum(), values)[0], made)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(10.0, torch.bfloat16), (100.0, torch.bfloat16), (3e4, torch.float32)]
+)
+def test_steins_step_is_not_lost_beside_a_large_x(size, dtype):
+    x = torch.full((2, 8), size, dtype=dtype)
+    assert rf.divergence(lambda x: 2 * x, x, estimator="stein").value.tolist() == [16, 16]
+
+
+def test_steins_step_suits_autocast():
+    layer, x = torch.nn.Linear(6, 6), torch.randn(50, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        found = rf.divergence(layer, x, estimator="stein").value
+    assert (found - layer.weight.trace()).abs().max() < 0.06
+
+
+def test_forward_mode_through_a_transposed_group_norm():
+    def fn(x):
+        return torch.nn.functional.group_norm(x.transpose(1, 2), 2).transpose(1, 2).tanh()
+
+    x = torch.randn(2, 3, 4, dtype=torch.float64)
+    torch.testing.assert_close(*(rf.divergence(fn, x, estimator=e).value for e in ("jvp", "vjp")))
+
+
+def test_a_network_that_the_user_compiled_and_trained():
+    net = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.LayerNorm(8), torch.nn.Linear(8, 4))
+    compiled, x = torch.compile(net, backend="aot_eager"), torch.randn(3, 4)
+    compiled(x.clone().requires_grad_().clone()).sum().backward()
+    torch.testing.assert_close(rf.divergence(compiled, x).value, rf.divergence(net, x).value)

@@ -252,3 +252,18 @@ def test_what_has_no_likelihood_is_refused(mixture, x0):
 def test_a_derivative_that_is_not_finite_names_its_row():
     with pytest.raises(rf.NonFiniteError, match="log density of row 1"):
         rf.log_prob(rf.Flow(lambda x, t: x.abs().sqrt()), torch.tensor([[9.0], [0.0]]), steps=2)
+
+
+def test_a_reused_output_buffer_keeps_no_graph():
+    buffer, x = torch.empty(3, 2), torch.randn(3, 2)
+    found = rf.log_prob(rf.Flow(lambda x, t: buffer.copy_(x.sin())), x, steps=4)
+    close(found.value, rf.log_prob(rf.Flow(lambda x, t: x.sin()), x, steps=4).value)
+    assert buffer.grad_fn is None
+
+
+def test_a_reward_through_attention():
+    def net(x, t):
+        return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    flow, x = rf.Flow(net).tilt_by(lambda x: x.sum(dim=(1, 2, 3))), torch.randn(2, 1, 3, 4).double()
+    close(*(rf.log_prob(flow, x, steps=2, estimator=e).value for e in ("vjp", "stein")))

@@ -1,5 +1,6 @@
 """Diagnostics at points X_t = α·X1 + β·X0 between data and noise."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,16 +9,14 @@ from torch import Tensor
 from ...runtime.probing import Count
 from ...runtime.seeds import Seed, parse_seed
 from ...theory.cond import Cond
-from ...theory.derivatives import best_sigma, differences
 from ...theory.flow import Flow, check_flow
 from ...theory.grids import uniform
 from ...theory.interpolations import Point
 from ...theory.methods import Method
 from ...theory.readings import Span, velocity
-from ..divergence import divergence
 from ..ops import noise
 from ..sampling import sample
-from .local import affine_point, covaried, placed, savables
+from .local import affine_point, covaried, difference, placed, savables, trace
 from .paths import NODES, RK4_METHOD
 from .profile import Nodes, Profile, inner, node_seed, squared
 
@@ -48,6 +47,7 @@ def least_loss(
     *,
     nodes: int = NODES,
     probes: Count = None,
+    estimator: str = "vjp",
     seed: Seed = None,
     cond: Cond | None = None,
 ) -> Profile:
@@ -59,13 +59,12 @@ def least_loss(
 
     def floor(node: int, t: float) -> Tensor:
         now, x = pairs.at(t)
-        spread = divergence(
-            lambda u: flow.predict(x + covaried(flow, u), t, savables(cond)).data,
-            torch.zeros_like(x),
-            probes=probes,
-            seed=node_seed(pairs.seed, node),
-        )
-        return _speed(now) ** 2 / now.alpha * spread.value
+
+        def data(u: Tensor) -> Tensor:
+            return flow.predict(x + covaried(flow, u - x), t, savables(cond)).data
+
+        spread = trace(flow, data, x, probes, estimator, node_seed(pairs.seed, node))
+        return _speed(now) ** 2 / now.alpha * spread
 
     return Nodes.on(flow.span, nodes).integrate("least loss", floor)
 
@@ -116,17 +115,12 @@ def wasserstein_bound(
     The derivative is a central difference of two runs from each node, each of `steps` steps.
     """
     pairs, end = _Pairs.of(flow, data, seed), flow.span.end
-    sigma = best_sigma(flow.placement(data)[0])
 
     def carried(_: int, t: float) -> Tensor:
-        def finish(x: Tensor) -> tuple[Tensor, Tensor]:
-            return sample(flow, x, steps=uniform(steps, t, end), method=method, cond=cond), x
-
+        finish = partial(sample, flow, steps=uniform(steps, t, end), method=method, cond=cond)
         now, x = pairs.at(t)
         miss = velocity(pairs.data, pairs.noise, now) - flow.velocity(x, t, cond)
-        size = (squared(miss) / x[0].numel()).sqrt().clamp(min=1e-30)
-        unit = miss / size.view(-1, *[1] * (x.ndim - 1))
-        return size * squared(differences(finish, x, sigma)(unit[None])[1][0]).sqrt()
+        return squared(difference(flow, finish, x, miss)).sqrt()
 
     return Nodes.on(flow.span, nodes).integrate("Wasserstein bound", carried)
 

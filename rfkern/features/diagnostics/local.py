@@ -1,43 +1,88 @@
 """What a flow's derivatives say at one state and time."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from ...runtime.probing import EXACT_UP_TO, Count
 from ...theory.cond import Cond, map_leaves
-from ...theory.derivatives import differentiating, forward, savable
+from ...theory.derivatives import best_sigma, differences, forward
+from ...theory.differentiating import differentiating, savable
 from ...theory.flow import Flow, check_flow
 from ...theory.interpolations import Point
-from ...theory.networks import check_state, state_dtype
-from ...theory.scalars import checked_time, divide
+from ...theory.networks import check_state, state_dtype, wrapping
+from ...theory.scalars import Scalar, checked_time, divide
+from ..divergence import divergence
+from .profile import squared
+
+# Two steps of a clock of 1,000, so that a difference across it sees a whole number of them.
+_TIME_STEP = 2e-3
 
 
-def curvature(flow: Flow, x: Tensor, t: float, *, cond: Cond | None = None) -> Tensor:
-    """∂v/∂t + (∇v)·v, the acceleration of the trajectory through each row, by forward mode."""
-    x, t = placed(flow, x), checked_time("t", t)
+def curvature(
+    flow: Flow, x: Tensor, t: float, *, estimator: str = "jvp", cond: Cond | None = None
+) -> Tensor:
+    """∂v/∂t + (∇v)·v, the acceleration of the trajectory through each row."""
+    x, t, cond = placed(flow, x), checked_time("t", t), savables(cond)
 
-    def moving(shift: Tensor) -> Tensor:
-        return flow.velocity(x + shift * velocity, t + shift, savables(cond))
+    def moved(flow: Flow, shift: Scalar) -> Tensor:
+        return flow.velocity(x + shift * velocity, t + shift, cond)
 
     with torch.no_grad():
         velocity = flow.velocity(x, t, cond)
-    return _slope(moving, x)
+        if _is_forward(estimator):
+            found = _slope(partial(moved, flow), x)
+            stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
+            # A network that rounds its time has no derivative in it, and yet depends on it.
+            if not torch.equal(found, _slope(partial(moved, flow._with(net=stopped)), x)):
+                return found
+        step = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25)
+        ahead, behind = min(step, (flow.span.end - t) / 2), min(step, (t - flow.span.start) / 2)
+        return (moved(flow, ahead) - moved(flow, -behind)) / (ahead + behind)
 
 
 def posterior_covariance(
-    flow: Flow, x: Tensor, t: float, u: Tensor, *, cond: Cond | None = None
+    flow: Flow, x: Tensor, t: float, u: Tensor, *, estimator: str = "jvp", cond: Cond | None = None
 ) -> Tensor:
-    """Var(X1 | X_t = x)·u = (β²/α)·(∇x1)·u, for `u` of x's shape. One forward-mode pass."""
-    x, now = placed(flow, x), affine_point(flow, checked_time("t", t))
+    """Var(X1 | X_t = x)·u = (β²/α)·(∇x1)·u, for `u` of x's shape."""
+    x, now, cond = placed(flow, x), affine_point(flow, checked_time("t", t)), savables(cond)
     check_state("u", u)
     if u.shape != x.shape:
         raise ValueError(f"u has shape {tuple(u.shape)}, but needs x's, {tuple(x.shape)}.")
     if now.alpha == 0:
         raise ValueError(f"α is 0 at t={t:g}, where x says nothing about the data. Use a later t.")
-    along = covaried(flow, u.to(x))
-    slope = _slope(lambda shift: flow.predict(x + shift * along, t, savables(cond)).data, x)
-    return now.beta**2 / now.alpha * slope
+
+    def data(x: Tensor) -> Tensor:
+        return flow.predict(x, t, cond).data
+
+    along = covaried(flow, u.detach().to(x))
+    if _is_forward(estimator):
+        return now.beta**2 / now.alpha * _slope(lambda shift: data(x + shift * along), x)
+    return now.beta**2 / now.alpha * difference(flow, data, x, along)
+
+
+def difference(flow: Flow, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:
+    """(∇function)·u by a central difference, whose step suits the flow's precision."""
+    size = (squared(u) / x[0].numel()).sqrt().clamp(min=1e-30).view(-1, *[1] * (x.ndim - 1))
+    derive = differences(lambda x: (function(x), x), x, best_sigma(x, flow.placement(x)[0]))
+    with torch.no_grad():
+        return size * derive((u / size)[None])[1][0]
+
+
+def trace(
+    flow: Flow,
+    function: Callable[[Tensor], Tensor],
+    x: Tensor,
+    probes: Count,
+    estimator: str,
+    seed: int | Tensor,
+) -> Tensor:
+    """∇·function. The mean over rows measures the error, so one probe is enough."""
+    probes = 1 if probes is None and x[0].numel() > EXACT_UP_TO else probes
+    sigma = float(best_sigma(x, flow.placement(x)[0]).max()) if estimator == "stein" else None
+    return divergence(function, x, probes=probes, estimator=estimator, sigma=sigma, seed=seed).value
 
 
 def monotone_step(flow: Flow, t: float) -> float:
@@ -69,8 +114,14 @@ def savables(cond: Cond | None) -> Cond | None:
     return map_leaves(savable, cond)
 
 
+def _is_forward(estimator: str) -> bool:
+    if estimator not in ("jvp", "stein"):
+        raise ValueError(f"estimator must be 'jvp' or 'stein', not {estimator!r}.")
+    return estimator == "jvp"
+
+
 def _slope(curve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """The derivative at 0 of a function of one number."""
-    with differentiating(recording=False, twice_or_forward=True):
+    with differentiating(recording=False, estimator="jvp"):
         derive = forward(lambda shift: (value := curve(shift), value), like.new_zeros(1))
         return derive(like.new_ones(1, 1))[1][0]

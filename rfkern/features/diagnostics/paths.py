@@ -1,6 +1,7 @@
 """Diagnostics of a flow's own trajectories. They need no data."""
 
 import dataclasses
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,9 @@ from ...theory.cond import Cond
 from ...theory.flow import Flow, check_flow
 from ...theory.interpolations import Straight
 from ...theory.methods import RK4, Method
-from ..divergence import Estimate, divergence
+from ..divergence import Estimate
 from ..sampling import trajectory
-from .local import curvature, placed, savables
+from .local import curvature, placed, savables, trace
 from .profile import Nodes, Profile, mean_of, node_seed, squared
 
 RK4_METHOD = RK4()
@@ -65,13 +66,17 @@ def mean_curvature(
     *,
     nodes: int = NODES,
     method: Method = RK4_METHOD,
+    estimator: str = "jvp",
     seed: Seed = None,
     cond: Cond | None = None,
 ) -> Profile:
     """∫ E‖∂v/∂t + (∇v)·v‖ dt. Its integrand shows where Euler's steps should be short."""
     paths = _Paths.of(flow, start, nodes, method, seed, cond)
     return paths.nodes.integrate(
-        "curvature", lambda k, t: squared(curvature(flow, paths.states[k], t, cond=cond)).sqrt()
+        "curvature",
+        lambda k, t: squared(
+            curvature(flow, paths.states[k], t, estimator=estimator, cond=cond)
+        ).sqrt(),
     )
 
 
@@ -82,6 +87,7 @@ def entropy(
     nodes: int = NODES,
     method: Method = RK4_METHOD,
     probes: Count = None,
+    estimator: str = "vjp",
     seed: Seed = None,
     cond: Cond | None = None,
 ) -> Profile:
@@ -91,12 +97,8 @@ def entropy(
     paths = _Paths.of(flow, start, nodes, method, key, cond)
 
     def rate(node: int, t: float) -> Tensor:
-        return divergence(
-            lambda x: flow.velocity(x, t, savables(cond)),
-            paths.states[node],
-            probes=probes,
-            seed=node_seed(key, node),
-        ).value
+        velocity = partial(flow.velocity, t=t, cond=savables(cond))
+        return trace(flow, velocity, paths.states[node], probes, estimator, node_seed(key, node))
 
     gained = paths.nodes.integrate("entropy", rate)
     initial = torch.as_tensor(prior.entropy(paths.first), dtype=paths.first.dtype).mean().item()
