@@ -12,7 +12,7 @@ endif
 export PATH := $(abspath $(dir $(shell command -v $(PYTHON) || echo $(PYTHON)))):$(PATH)
 NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: build demo test lint format gpu
+.PHONY: build demo test lint format sanitize gpu
 
 build: $(ENVIRONMENT)
 	@$(PYTHON) -c "import rfkern" 2>/dev/null || $(PYTHON) setup.py --quiet build_ext --inplace
@@ -34,6 +34,9 @@ format: $(ENVIRONMENT)
 	ruff check --fix-only --quiet
 	ruff format --quiet
 	clang-format -i $(NATIVE)
+
+sanitize: $(ENVIRONMENT)
+	tests/sanitize.sh
 
 # Everything that needs a GPU, with no network: `make gpu PYTHON=python3`.
 gpu: $(ENVIRONMENT)
