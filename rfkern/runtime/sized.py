@@ -8,6 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
+from ..theory.cond import map_leaves
 from ..theory.networks import Network
 from .compiled import CompiledNetwork, always_compiling
 from .recorder import RECORDERS, Recorder
@@ -94,5 +95,15 @@ class SizedCalls:
 def _bind(net: Network, space: RowSpace, size: int) -> Call:
     x, t, cond = space.arguments(size)
     shape, as_source = x.shape, space.as_source
-    # New aliases, so that a network's `requires_grad_` or `unsqueeze_` lasts for one call.
-    return lambda: as_source(net(x.detach(), t.detach(), **cond), shape)
+
+    def call() -> Tensor:
+        # New aliases: a network's `unsqueeze_` must last for one call, and one that caches by
+        # the identity of a tensor in cond must not take a new request's for the last one's.
+        own = map_leaves(_alias, cond) if cond else cond
+        return as_source(net(x.detach(), t.detach(), **own), shape)
+
+    return call
+
+
+def _alias(leaf: object, _: str) -> object:
+    return leaf.detach() if isinstance(leaf, Tensor) else leaf

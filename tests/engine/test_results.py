@@ -112,7 +112,17 @@ class Reusing:
         return self.buffer[: x.numel()].view(x.shape).copy_(wavy(x, t, y))
 
 
+class Caching:
+    seen = None
+
+    def __call__(self, x, t, y):
+        if y is not self.seen:
+            self.seen, self.encoded = y, 2 * y
+        return wavy(x, t, self.encoded)
+
+
 AWKWARD = {
+    "caches by the identity of its cond": Caching(),
     "returns its input": lambda x, t, y: x,
     "edits its input": lambda x, t, y: x.copy_(wavy(x, t.add_(1), y)),
     "returns its cond": lambda x, t, y: y,
