@@ -12,6 +12,7 @@ BENCHMARKS = {
     "likelihood": "error at equal time, the exact trace, and the probe kernel alone",
     "accuracy": "error against network calls",
     "sweep": "every feature on unusual shapes, ranked by distance from the floor",
+    "serve": "throughput of the engine under a bound on latency",
     "rewards": "how near tilt_by and steer come to the tilted law",
 }
 
