@@ -43,10 +43,13 @@ class Stepper:
 
     def step(self, output: Tensor, x: Tensor) -> Tensor:
         """The next input, or the result, as a new tensor. `output` is the network's for `x`."""
-        space = self._space
+        space, head = self._space, None
         if x is not self._given or x._version != self._version:
             if self._next:
-                self._adopt(x)
+                exact = x.dtype is space.layout.dtype is space.state_dtype and x.numel()
+                head = _heads(self._plan).get(self._next) if exact else None
+                if head is None:
+                    self._adopt(x)
             elif calls_at_start(self._plan):
                 space.step(0, self._stages[0].needs, space.as_source(x, x.shape), space.input)
                 self._next = 1
@@ -58,8 +61,13 @@ class Stepper:
                 result = torch.empty_like(space.input)
         else:
             result = torch.empty_like(space.input)
-        space.step(self._next, self._stages[self._next].needs, source, result)
-        self._given, self._version = result, result._version
+        if head is None:
+            space.step(self._next, self._stages[self._next].needs, source, result)
+            self._given, self._version = result, result._version
+        else:
+            x = space.as_source(x, x.shape)
+            space.layout.backend.immediate(head, space.seeds, source, x, result)
+            self._given = None  # The planes are stale now, so later steps must come this way too.
         self._next += 1
         if self._next == len(self._stages):
             self._pool.put(self._key, space)
@@ -87,10 +95,15 @@ class Stepper:
 def _overwrite(held: Tensor, x: Tensor, given: torch.dtype) -> None:
     """Copy `x`, but where it is only `held` rounded, as it was `given` or since, keep that."""
     coarser = given if given.itemsize < x.dtype.itemsize else x.dtype
-    if coarser.itemsize < held.dtype.itemsize:
-        torch.where(held.to(coarser) == x, held, x.to(held.dtype), out=held)
-    else:
+    if coarser.itemsize >= held.dtype.itemsize:
         held.copy_(x)
+        return
+    # A choice by arithmetic on the bits: on a CPU, `==` and `where` take three times as long.
+    integers = torch.int32 if held.dtype is torch.float32 else torch.int64
+    new = x.to(held.dtype).view(integers)
+    kept = held.to(coarser).to(held.dtype).view(integers).eq_(new)
+    bits = held.view(integers)
+    torch.addcmul(new, bits.sub_(new), kept, out=bits)
 
 
 def calls_at_start(plan: Plan) -> bool:
@@ -121,6 +134,23 @@ def _holder(plan: Plan, stage: int) -> _Holder | None:
         if all(abs(dest[w] - factor * terms[w]) <= _SAME * abs(dest[largest]) for w in own):
             return _Holder(plane, factor, dest[record.ON_TARGET] - factor * terms[record.ON_TARGET])
     return None
+
+
+@functools.lru_cache(maxsize=64)
+def _heads(plan: Plan) -> dict[int, list[float]]:
+    """The last stages that need only the network's input, as short records with that as target."""
+    heads = {}
+    for stage in range(len(plan.stages) - 1, 0, -1):
+        words, holder = plan.table[stage].tolist(), _holder(plan, stage - 1)
+        uses = int(words[record.USES])
+        reads = words[record.READS : record.READS + record.reads_of(uses)]
+        if holder is None or holder.on_target or uses & record.TARGET or reads != [holder.plane]:
+            break
+        head = heads[stage] = words[: record.SHORT_WORDS]
+        head[record.USES] = uses & (record.SOURCE | record.NOISE) | record.TARGET
+        on_plane = words[record.OUTPUTS + record.ON_PLANES]
+        head[record.OUTPUTS + record.ON_TARGET] = on_plane / holder.factor
+    return heads
 
 
 def _planes_after(words: list[float]) -> Iterator[tuple[int, list[float]]]:
