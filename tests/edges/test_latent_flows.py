@@ -36,6 +36,40 @@ def test_the_grid_is_the_pipelines_under_unipc_too(x):
     assert load_flow(pipe).net.grid(4) == tuple((1 - pipe.scheduler.sigmas.double()).tolist())
 
 
+def test_the_grid_follows_attributes_assigned_to_the_scheduler():
+    pipe = pipeline("StableDiffusion3", Euler())
+    pipe.scheduler.set_shift(2.0)
+    pipe.scheduler.sigma_min = 0.2
+    generate(pipe, 4)
+    assert load_flow(pipe).net.grid(4) == tuple((1 - pipe.scheduler.sigmas.double()).tolist())
+
+
+@each_family
+def test_a_method_tuned_on_the_flow_serves_in_the_pipeline(name):
+    pipe = pipeline(name, Euler(num_train_timesteps=1))
+    flow, x = load_flow(pipe), rf.noise((1, 16, 8, 8), seed=0)
+    guided, options = flow.guide(3.0, null=prompt(2)), {"cond": prompt(), "seed": 0}
+    method = rf.tune(guided, x.shape, steps=3, budget=900, progress=False, **options)
+    result = rf.sample(guided, x, method=method, **options)
+    exact = rf.sample(guided, x, steps=8, method=rf.RK4(), **options)
+    assert (result - exact).norm() < (rf.sample(guided, x, steps=3, **options) - exact).norm() / 2
+
+    pipe.scheduler = rf.diffusers.FlowScheduler.from_config(pipe.scheduler.config, method=method)
+    scale = {"true_cfg_scale" if name == "Flux" else "guidance_scale": 3.0}
+    latents = generate(pipe, 3, latents=flow.net.pack(x), **scale)
+    assert_close(latents, flow.net.pack(result), atol=1e-5, rtol=1e-5)
+
+
+def test_flow_loss_is_the_training_step_of_diffusers():
+    pipe, (data, noise) = pipeline("StableDiffusion3", Euler()), rf.noise((2, 1, 16, 8, 8), seed=0)
+    timestep = pipe.scheduler.timesteps[[300]]
+    noised = pipe.scheduler.scale_noise(data, timestep, noise)
+    output = pipe.transformer(noised, *prompt().values(), timestep).sample
+    loss = rf.training.flow_loss(load_flow(pipe), data, noise, t=1 - timestep / 1000, cond=prompt())
+    assert loss.requires_grad
+    assert_close(loss, (output - (noise - data)).square().mean())
+
+
 @each_family
 def test_images_are_the_pipelines(name):
     pipe, x = pipeline(name, Euler()), rf.noise((1, 16, 8, 8), seed=0)
@@ -151,7 +185,7 @@ def with_text_encoders(pipe):
     return made
 
 
-def test_misuse_is_refused(x):
+def test_misuse_is_refused(x, tmp_path):
     flow = load_flow(pipeline("Flux", Euler()))
     with pytest.raises(ValueError, match="needs a prompt"):
         rf.sample(flow, x, steps=1)
@@ -161,3 +195,7 @@ def test_misuse_is_refused(x):
         load_flow(pipeline("Wan", Euler()))
     with pytest.raises(TypeError, match="a folder, a hub name or a pipeline"):
         load_flow(flow.net.transformer)
+    with pytest.raises(FileNotFoundError, match="missing is not a folder"):
+        load_flow(tmp_path / "missing")
+    with pytest.raises(TypeError, match="dtype"):
+        load_flow(flow.net.pipeline, dtype="bfloat16")

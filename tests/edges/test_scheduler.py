@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import rfkern as rf
-from tests.edges.tiny import FIELD, Euler, loop, network, times_of, tuned
+from tests.edges.tiny import FIELD, Euler, UniPC, loop, network, times_of, tuned
 from tests.support import each_method
 
 FlowScheduler = rf.diffusers.FlowScheduler
@@ -50,11 +50,11 @@ def test_a_tuned_method_brings_its_grid(lead, x):
         made.set_begin_index(1)
 
 
-def test_each_back_end(target, x):
+@pytest.mark.parametrize("method", [rf.Langevin(rf.Multistep(), repeats=0), rf.Renoise()], ids=repr)
+def test_each_back_end(target, method, x):
     def halved(call, x):
         return x / 2 if call == 1 else x
 
-    method = rf.Langevin(rf.Multistep(), repeats=0)
     result = loop(scheduler(method, backend=target.backend), x.to(target.device), 5, edit=halved)
     assert_close(result.cpu(), sample(x, method, callback=lambda i, t, x: halved(i, x)))
 
@@ -108,6 +108,34 @@ def test_edited_latents_are_followed_and_history_is_kept(method, mode, change, x
     expected = sample(x, method, callback=lambda step, t, x: change(x))
     with mode():
         assert_close(loop(scheduler(method), x, 5, edit=lambda call, x: change(x)), expected)
+
+
+@each_method
+@pytest.mark.parametrize("seed", [0, [3, 4]])
+def test_every_method_goes_on_from_one_edit(method, seed, x):
+    def edited(x):
+        return (0.5 * x).mT.contiguous().mT
+
+    made = scheduler(method)
+    made.set_seed(seed)
+    result = loop(made, x, 5, edit=lambda call, x: edited(x) if call == 2 * made.order - 1 else x)
+    callback = lambda step, t, x: edited(x) if step == 1 else x  # noqa: E731
+    assert_close(
+        result, rf.sample(FIELD, x, steps=TIMES, method=method, seed=seed, callback=callback)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_may_mend_what_is_not_finite(dtype, mode):
+    x, made = torch.tensor([[torch.nan, torch.inf, -torch.inf, -2.0]], dtype=dtype), scheduler()
+    options = {
+        "edit": lambda call, x: x.nan_to_num(1, -3, 5),
+        "net": lambda x, t: torch.zeros_like(x),
+    }
+    with mode():
+        assert loop(made, x, 3, **options).tolist() == [[1, -3, 5, -2]]
+        assert loop(made, x[:0], 3, **options).shape == (0, 4)
 
 
 def test_an_edit_is_followed_after_a_step_of_no_length(x):
@@ -176,6 +204,9 @@ def test_a_tilt_is_the_flows_at_one_more_call(method, x):
     with pytest.raises(ValueError, match="from pure noise"):
         made.set_begin_index(2)
     made.set_tilt(None)
+    with pytest.raises(ValueError, match="call set_timesteps after set_tilt"):
+        loop(made, x)
+    made.set_seed(0)
     assert_close(loop(made, x, count), sample(x, method, steps))
     assert len(made.timesteps) == calls - 1
 
@@ -206,6 +237,20 @@ def test_stochastic_runs_repeat_under_each_kind_of_seed(x):
         assert not torch.equal(run(1), run(2))
     assert_close(generated(1, 2)[1:], generated(2, rows=slice(1, 2)))
     assert not torch.equal(loop(made, x, 4), loop(made, x, 4))
+
+
+@pytest.mark.parametrize("seed", [7, 2**64 - 1, [7, 8], torch.tensor(7)], ids=str)
+def test_runs_and_copies_under_one_seed_never_share_their_noise(seed, x):
+    """Pipelines make a run for each segment of a video, and a copy for each frame or for sound."""
+
+    def runs():
+        made.set_seed(seed)
+        return [loop(one, x, 3) for one in (made, copy.deepcopy(made), copy.deepcopy(made), made)]
+
+    made = scheduler(rf.Renoise())
+    results = torch.stack(runs())
+    assert len(results.unique()) == results.numel()
+    assert torch.equal(torch.stack(runs()), results)
 
 
 def test_stochastic_sampling_is_the_stock_step(x, monkeypatch):
@@ -262,6 +307,24 @@ def test_edited_sigmas_and_a_rewound_index_are_followed(x):
         run(scheduler(rf.Heun()))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_sigmas_may_be_edited_in_mid_run(mode, in_place, x):
+    def run(made):
+        halfway = loop(made, x, 5, end=2)
+        made.sigmas = made.sigmas if in_place else made.sigmas.clone()
+        made.sigmas[3:] += 0.1
+        return loop(made, halfway, begin=2)
+
+    with mode():
+        assert_close(run(scheduler()), run(Euler(shift=3.0)))
+
+
+def test_a_pipeline_may_crop_the_history_of_unipc():
+    made = FlowScheduler(UniPC().config)
+    assert (len(made.model_outputs), made.last_sample) == (0, None)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda one: pickle.loads(pickle.dumps(one))])
 def test_a_copy_runs_on_its_own(duplicate, x):
     made = scheduler(rf.Multistep())
@@ -296,10 +359,12 @@ class Reads(TorchDispatchMode):
 
 @pytest.mark.parametrize("method", ONE_CALL, ids=repr)
 @pytest.mark.parametrize("edit", [None, lambda call, x: x + 1], ids=["plain", "edited"])
-def test_step_reads_no_tensor(method, edit, x):
-    made, x = scheduler(method), x.bfloat16()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_step_reads_no_tensor(method, edit, dtype, x):
+    made, x = scheduler(method), x.to(dtype)
     expected = loop(made, x, 5, begin=1, edit=edit)
     made.set_timesteps(5)
+    made.set_seed(0)
     with Reads():
         result = loop(made, x, begin=1, edit=edit)
     assert torch.equal(result, expected)

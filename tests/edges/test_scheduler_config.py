@@ -108,6 +108,15 @@ def test_options_replace_the_configs():
     assert_same_grid(ours, stock, 4)
 
 
+@pytest.mark.parametrize(("name", "value"), [("_shift", 5), ("sigma_min", 0), ("sigma_max", 0.9)])
+def test_an_assigned_attribute_moves_the_grid(name, value):
+    ours, stock = FlowScheduler(shift=3.0), Euler(shift=3.0)
+    assert getattr(ours, name) == getattr(stock, name)
+    for one in (ours, stock):
+        setattr(one, name, value)
+    assert_same_grid(ours, stock, 4)
+
+
 @pytest.mark.parametrize("kind", [Euler, UniPC])
 def test_noising_is_the_stock_one(kind):
     data, noise = rf.noise((2, 2, 3), seed=0)

@@ -151,6 +151,17 @@ def test_ltx_has_a_time_for_each_token(conditioned, denoise_strength):
     assert 1e-3 < (better - expected).norm() / expected.norm() < 0.5
 
 
+def test_a_modular_pipeline_takes_it_as_a_component():
+    blocks, parts = diffusers.FluxAutoBlocks(), pipeline("Flux", Euler(shift=3.0))
+    for unused in ("text_encoder", "decode"):
+        blocks.sub_blocks.pop(unused)
+    pipe, x = blocks.init_pipeline(), rf.noise((1, 16, 64), seed=0)
+    scheduler = swapped(parts, method=rf.Heun()).scheduler
+    pipe.update_components(transformer=parts.transformer, vae=parts.vae, scheduler=scheduler)
+    result = pipe(**prompt(), latents=x, height=8, width=8, num_inference_steps=3, output="latents")
+    assert_same(load_flow(parts).net.pack(result), generate(parts, 3, latents=x))
+
+
 def test_a_pipeline_that_was_stopped_or_has_finished_can_run_again():
     def stop(pipe, call, t, tensors):
         pipe._interrupt = call == 2

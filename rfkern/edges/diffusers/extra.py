@@ -2,13 +2,10 @@
 
 from typing import Any
 
+from ..extras import needs_extra
+
 
 def diffusers_package() -> Any:
-    try:
+    with needs_extra("diffusers", "A model or scheduler of diffusers"):
         import diffusers
-    except ImportError as error:
-        raise ImportError(
-            "Models and schedulers of diffusers need the `diffusers` extra. "
-            'In rfkern\'s folder, run: pip install ".[diffusers]"'
-        ) from error
     return diffusers

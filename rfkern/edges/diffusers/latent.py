@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ...theory.networks import state_dtype
 from ...theory.steps import parse_count
-from .stock import EULER, Stock
+from .stock import ASSIGNED, EULER, Stock
 
 
 class LatentNetwork(torch.nn.Module, ABC):
@@ -41,8 +41,8 @@ class LatentNetwork(torch.nn.Module, ABC):
 
         scheduler, (*_, height, width) = self.pipeline.scheduler, shape or self.sample_shape
         stock, config = Stock(scheduler.config, {}), scheduler.config
-        if stock.name == EULER:
-            stock.scheduler.set_shift(scheduler.shift)
+        for name in ASSIGNED if stock.name == EULER else ():
+            setattr(stock.scheduler, name, getattr(scheduler, name))
         ends = {"base_image_seq_len": 256, "max_image_seq_len": 4096}
         ends_and_shifts = {**ends, "base_shift": 0.5, "max_shift": self._max_shift}
         tokens = (height // self.patch) * (width // self.patch)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...theory.flow import Flow
 from ...theory.interpolations import Straight, Tabulated
+from ...theory.networks import check_dtype
 from .extra import diffusers_package
 from .latent import SD3, Flux, LatentNetwork
 
@@ -48,6 +49,8 @@ def load_flow(
     SD3 and FLUX it is the VAE's latents, and `flow.net` has `encode_prompt` for the `cond`, `grid`
     for the pipeline's own `steps`, and `encode` and `decode` for images.
     """
+    if dtype is not None:
+        check_dtype("dtype", dtype)
     config = _config_of(model)  # Checked before any weights are fetched.
     kind = _latent_kind(config)
     if isinstance(model, str | os.PathLike):
@@ -74,7 +77,10 @@ def load_unconditional_flow(
 def _config_of(model: Any) -> Any:
     pipeline = diffusers_package().DiffusionPipeline
     if isinstance(model, str | os.PathLike):
-        return pipeline.load_config(os.path.expanduser(model))
+        name = os.path.expanduser(model)
+        if (os.path.isabs(name) or name.startswith(".")) and not os.path.isdir(name):
+            raise FileNotFoundError(f"{name} is not a folder. Pass one that save_pretrained wrote.")
+        return pipeline.load_config(name)
     if not isinstance(model, pipeline):
         raise TypeError(
             f"model must be a folder, a hub name or a pipeline, not {type(model).__name__}. "

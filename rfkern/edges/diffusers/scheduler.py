@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...features.course import Course, noised, step_tokens
 from ...kernels.backends import check_name
 from ...runtime.pool import Pool
-from ...runtime.seeds import Seed, parse_seed
+from ...runtime.seeds import Seed
 from ...runtime.stepper import Stepper
 from ...theory import grids
 from ...theory.methods import Euler, Method, NaturalEuler
@@ -21,10 +21,9 @@ from ...theory.networks import check_output, state_dtype
 from ...theory.scalars import checked_number
 from ...theory.tilt import Tilt
 from .extra import diffusers_package
-from .stock import OURS, OWN_KEYS, UNIPC, Stock, method_entry, method_in
+from .seeding import Generators, Seeds, seed_from
+from .stock import ASSIGNED, OURS, OWN_KEYS, UNIPC, Stock, method_entry, method_in
 from .timetable import Timetable
-
-Generators: TypeAlias = torch.Generator | Sequence[torch.Generator] | None
 
 _diffusers = diffusers_package()
 SchedulerMixin = _diffusers.SchedulerMixin
@@ -32,6 +31,13 @@ _Output = _diffusers.schedulers.scheduling_utils.SchedulerOutput
 
 # People pass these to the `from_pretrained` of every component, and a scheduler has no weights.
 _FOR_MODELS = ("dtype", "torch_dtype", "variant", "use_safetensors", "trust_remote_code")
+
+
+def _of_stock(name: str) -> property:
+    return property(
+        lambda self: getattr(self._stock.scheduler, name),
+        lambda self, value: setattr(self._stock.scheduler, name, value),
+    )
 
 
 # Some pipelines choose their grid by testing for this base class.
@@ -51,6 +57,8 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
     __module__ = "rfkern.diffusers"  # A saved pipeline names it.
 
     init_noise_sigma = 1.0
+    _shift, sigma_min, sigma_max = map(_of_stock, ASSIGNED)
+    model_outputs, last_sample = (), None  # UniPC's history, which ChronoEdit crops.
 
     def __init__(
         self,
@@ -75,7 +83,7 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
 
         self._backend, self._pool = backend, Pool(most=1)
         self._prediction, self._keeps_dtype = stock.prediction, stock.name == UNIPC
-        self._seed: Seed = None
+        self._seeds: Seeds | None = None
         self._tilt: Tilt | None = None
         self._timetable: Timetable | None = None
         self.timesteps, self.sigmas = stock.scheduler.timesteps, stock.scheduler.sigmas
@@ -97,14 +105,11 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
         return self._stock.method if self._chosen is None else self._chosen
 
     def set_seed(self, seed: Seed) -> None:
-        """Seed the noise of later runs, as `rfkern.sample` does. None goes back to the default.
+        """Seed the next run as `rfkern.sample` would. Later runs go on, as a generator's draws do.
 
-        The default is the `generator` given to `step`, or else torch's own.
+        None goes back to the `generator` given to `step`, or else torch's own.
         """
-        if seed is not None:
-            sized = isinstance(seed, Sequence) or getattr(seed, "ndim", 0) > 0
-            parse_seed(seed, len(seed) if sized else 1)  # type: ignore[arg-type]
-        self._seed = seed
+        self._seeds = None if seed is None else Seeds(seed)
 
     def set_tilt(self, target: Tensor | None, eta: float | None = None) -> None:
         """Tilt later runs toward the latents `target`, as `Flow.tilt` does. None removes it."""
@@ -170,12 +175,10 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
 
     def scale_noise(self, sample: Tensor, timestep: float | Tensor, noise: Tensor) -> Tensor:
         """The data `sample`, noised to where the run is. With no begin index, to `timestep`."""
-        table, index = self._timetable, self._step_index
-        if table is not None:
-            table.follow(self.sigmas)
-            if self._begin_index is not None:
-                index = self._begin_index if index is None else index
-                return noised(sample, noise, table.state_time(index))
+        table, index = self._followed(), self._step_index
+        if table is not None and self._begin_index is not None:
+            index = self._begin_index if index is None else index
+            return noised(sample, noise, table.state_time(index))
         scale = self.config.num_train_timesteps
         times = [
             self._stock.flip(value / scale) if table is None else table.time_of(value)
@@ -188,13 +191,6 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
 
     def scale_model_input(self, sample: Tensor, *_: Any, **__: Any) -> Tensor:
         return sample
-
-    @property
-    def shift(self) -> float:
-        return self._stock.scheduler.shift
-
-    def set_shift(self, shift: float) -> None:
-        self._stock.scheduler.set_shift(shift)
 
     def register_to_config(self, **entries: Any) -> None:
         for key in entries.keys() & OWN_KEYS:
@@ -230,15 +226,21 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
     ) -> Tensor:
         stepper, index = self._stepper, self._expected
         # Loops rewind a stock scheduler by assigning to `_step_index`, so it has the last word.
-        if stepper is None or self._step_index != index or not stepper.continues(x, dtype):
+        if (
+            stepper is None
+            or self._step_index != index
+            or not stepper.continues(x, dtype)
+            or self._timetable.follow(self.sigmas)  # type: ignore[union-attr]
+        ):
+            self._stepper = None  # Even if the rest is refused.
             course, index = self._position(timestep)
             self._last = len(course.calls) - 1
             course = course.from_call(index)
             if prediction != course.prediction:
                 course = dataclasses.replace(course, prediction=prediction)
-            seed = self._seed
-            if seed is None and course.plan.noisy:
-                seed = _seed_from(generator)
+            seed = None
+            if course.plan.noisy:
+                seed = seed_from(generator) if self._seeds is None else self._seeds.draw()
             stepper = self._stepper = course.begin(x, dtype, seed, self._backend, self._pool)
         result = stepper.step(output, x)
         self._step_index = self._expected = index + 1
@@ -246,11 +248,19 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
             self._stepper = None
         return result
 
-    def _position(self, timestep: float | Tensor) -> tuple[Course, int]:
+    def _followed(self) -> Timetable | None:
+        """The timetable, after any edit of `sigmas`. The rest of an edited run is a new one."""
         table = self._timetable
+        if table is not None and table.follow(self.sigmas):
+            self._stepper = None
+        return table
+
+    def _position(self, timestep: float | Tensor) -> tuple[Course, int]:
+        table = self._followed()
         if table is None:
             raise ValueError("Call set_timesteps before step.")
-        table.follow(self.sigmas)
+        if table.course.tilt is not self._tilt:
+            raise ValueError("A tilt changes the timesteps, so call set_timesteps after set_tilt.")
         index = self._begin_index if self._step_index is None else self._step_index
         if index is None:
             index = table.index_of(timestep, self.timesteps)
@@ -284,12 +294,3 @@ class FlowScheduler(_diffusers.FlowMatchEulerDiscreteScheduler):  # type: ignore
         together = self._advance(output, timestep, x, generator, "velocity", alone.dtype)
         on_time = at == self.timesteps[index].to(at, non_blocking=True)
         return together.where(on_time[..., None], alone)
-
-
-def _seed_from(generator: Generators) -> Seed:
-    """One draw of each generator, left on its device."""
-    if generator is None:
-        return None
-    each = [generator] if isinstance(generator, torch.Generator) else generator
-    draws = [torch.randint(2**63 - 1, (), generator=one, device=one.device) for one in each]
-    return draws[0] if len(draws) == 1 else torch.stack(draws)

@@ -24,6 +24,9 @@ OURS = "FlowScheduler"
 # What our config holds beside the stock class's.
 OWN_KEYS = ("method", "stock_class")
 
+# Attributes that people assign to, and that the Euler class reads as it makes a grid.
+ASSIGNED = ("_shift", "sigma_min", "sigma_max")
+
 # An option that only one class has.
 _MARKS = {"stochastic_sampling": EULER, "disable_corrector": UNIPC, "euler_at_final": DPM}
 _SPACINGS = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas")

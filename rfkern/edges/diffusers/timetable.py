@@ -32,7 +32,7 @@ class Timetable:
         with torch.inference_mode(False):  # For a version counter.
             self.timesteps = grid.timesteps.to(device, copy=True)
             self.sigmas = grid.sigmas.to(device if stock.name == EULER else None, copy=True)
-        self._version = self.sigmas._version
+        self._version: int | None = self.sigmas._version
 
     def _at_calls(self, grid: Grid | None) -> Grid:
         """A call at a time of `grid` keeps the timestep given there, which may be rounded."""
@@ -46,11 +46,15 @@ class Timetable:
             timesteps = list(map(given.get, keys, timesteps))
         return Grid(*(torch.tensor(v, dtype=torch.float32) for v in (timesteps, sigmas)))
 
-    def follow(self, sigmas: Tensor) -> None:
-        """Take up an edit of the scheduler's `sigmas`, which some pipelines make."""
-        if sigmas is self.sigmas and not sigmas.is_inference() and sigmas._version == self._version:
-            return
-        if sigmas.tolist() != self._sigmas:
+    def follow(self, sigmas: Tensor) -> bool:
+        """Whether the scheduler's `sigmas` were edited, as some pipelines do. If so, replan."""
+        try:
+            version = sigmas._version
+        except RuntimeError:  # It was made under inference mode. Asking first would slow each step.
+            version = None
+        if sigmas is self.sigmas and version == self._version:
+            return False
+        if edited := sigmas.tolist() != self._sigmas:
             old = self.course
             if old.method.grid is not None or not old.on_the_grid:
                 raise ValueError(
@@ -60,7 +64,8 @@ class Timetable:
             times = self._stock.times(sigmas)
             self.course = _checked(Course(old.method, times, old.prediction, old.tilt))
             self._sigmas = sigmas.tolist()
-        self.sigmas, self._version = sigmas, -1 if sigmas.is_inference() else sigmas._version
+        self.sigmas, self._version = sigmas, version
+        return edited
 
     def index_of(self, timestep: float | Tensor, timesteps: Tensor) -> int:
         """Which call `timestep` is. A pipeline passes a view of `timesteps`, which is not read."""
