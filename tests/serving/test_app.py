@@ -118,6 +118,12 @@ def test_a_bad_request_is_told_what_is_wrong(body, words):
     assert words in response.json()["detail"]
 
 
+def test_a_tilt_too_sharp_to_plan_is_the_clients_error():
+    with served(rf.Flow(wavy, prediction="data")) as http:
+        response = http.post("/sample", json={"tilt": {"target": [1, 1], "eta": 3e38}})
+    assert response.status_code == 422
+
+
 def test_a_label_out_of_range_never_reaches_the_network():
     with served(models.guided(), cond=COND) as http:
         calls = http.engine.stats().calls

@@ -22,13 +22,6 @@ httpx = pytest.importorskip("httpx")
 pytest.importorskip("rfkern.serving", exc_type=ImportError)
 
 TOKEN = "0123456789abcdef"
-MAIN = """if True:
-    import argparse
-    from rfkern.edges import serve_command
-    parser = argparse.ArgumentParser()
-    serve_command.add_arguments(parser)
-    serve_command.run(parser.parse_args())
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +31,7 @@ def no_token(monkeypatch):
 
 @contextlib.contextmanager
 def server(*arguments, **client):
-    command = [sys.executable, "-c", MAIN, "--port", "0", *map(str, arguments)]
+    command = [sys.executable, "-m", "rfkern", "serve", "--port", "0", *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -67,7 +60,7 @@ def test_a_conditional_model_behind_a_token(tmp_path):
         assert http.post("/sample", json=body).status_code == 401
         answer = http.post("/sample", json=body, headers={"Authorization": f"Bearer {TOKEN}"})
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) in (130, -signal.SIGINT)
+        assert process.wait(PATIENCE) == 130
     cond = {"y": torch.tensor([1]), "goal": torch.tensor([[0.0, 1]])}
     expected = 2 * alone(models.guided(), (2,), seed=4, steps=5, cond=cond)
     torch.testing.assert_close(torch.tensor(answer.json()["samples"][0]), expected)

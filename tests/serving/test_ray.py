@@ -10,7 +10,7 @@ serving = pytest.importorskip("rfkern.serving", exc_type=ImportError)
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
 
 
-@pytest.mark.skipif(not os.environ.get("RFKERN_RAY"), reason="takes a minute: set RFKERN_RAY=1")
+@pytest.mark.skipif(not os.environ.get("RFKERN_RAY"), reason="starts a cluster: set RFKERN_RAY=1")
 def test_replicas_that_are_killed_or_fault_under_load_are_replaced():
     assert "every answer was right" in run_python("-m", "tests.serving.ray_cluster").stdout
 

@@ -75,7 +75,9 @@ def _add_sampling(app: FastAPI, engine: Engine, api: Api) -> None:
     responses = _documented(*_PROBLEMS) | {200: {"model": Samples, "content": formats}}
     model: Any = request_model(engine, api)
 
-    @app.post("/sample", responses=responses, openapi_extra=_security(api))
+    extra = _security(api) | {"requestBody": {"required": bool(api.cond)}}
+
+    @app.post("/sample", responses=responses, openapi_extra=extra)
     async def sample(body: model, request: Request) -> Response:
         """Draw samples. Each joins the batch at the next network call that has room."""
         futures: list[Future[Tensor]] = []
@@ -84,8 +86,12 @@ def _add_sampling(app: FastAPI, engine: Engine, api: Api) -> None:
             seed = arguments.pop("seed")
             for number in range(vars(body)["count"]):
                 futures.append(engine.submit(seed=seed + number, **arguments))
-        except (ValueError, TypeError, OverflowError) as error:
+        except (ValueError, TypeError) as error:
             return problem(422, str(error))
+        except ArithmeticError:
+            return problem(
+                422, "This cannot be planned in float64. Use a smaller eta or other steps."
+            )
         except (QueueFullError, EngineError) as error:
             return _failure(error)
         else:

@@ -1,6 +1,5 @@
 """`Engine`: checks each request in its caller's thread, and hands it to the worker."""
 
-import asyncio
 import contextlib
 import math
 import time
@@ -145,6 +144,8 @@ class Engine:
 
     async def sample(self, **request: Any) -> Tensor:
         """`await` the result of `submit(**request)`. Cancelling the task cancels the request."""
+        import asyncio  # Whoever awaits has it already, and `import rfkern` need not.
+
         return await asyncio.wrap_future(self.submit(**request))
 
     def warmup(self, shape: Sequence[int] | None = None, cond: Cond | None = None) -> None:
