@@ -6,8 +6,10 @@ other cost. It is then run live, in turns with the others, to find the rate that
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import statistics
+import timeit
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +22,7 @@ import rfkern as rf
 
 from . import networks, serve_http
 from .report import Settings, print_table, save, shape_name
-from .serve_live import Class, Workload, network_alone, offer, saturated
+from .serve_live import Class, Submit, Workload, network_alone, offer, saturated
 from .serve_policies import DYNAMIC, ENGINE, ONE, Bracket, Model, Policy, Trace, p99
 from .serve_soak import Soak
 from .timing import interleaved
@@ -42,7 +44,7 @@ class Case(NamedTuple):
 def _cases(device: torch.device) -> dict[str, Case]:
     on_gpu = device.type == "cuda"
     # One row keeps either device busy.
-    tokens, width, layers = (4096, 1024, 4) if on_gpu else (256, 128, 1)
+    tokens, width, layers = (4096, 1024, 4) if on_gpu else (256, 64, 1)
     narrow = partial(networks.Transformer, tokens=8, channels=8, width=64, layers=4)
     heavy = partial(networks.Transformer, tokens, 32, width, layers)
     return {
@@ -56,7 +58,7 @@ def _cases(device: torch.device) -> dict[str, Case]:
 
 def _model(workload: Workload, seconds: float) -> Model:
     steps = [count for count, _ in workload.classes]
-    longest = int(np.argmax(steps))
+    longest = workload.longest
     runs = {str(n): partial(workload.whole, 0, [*range(n)]) for n in workload.sizes}
     runs["longest"] = partial(workload.whole, longest, [0])
     measured = interleaved(runs, workload.device, seconds / 3)
@@ -73,21 +75,32 @@ def _live(
 ) -> dict[Policy, dict[str, Any]]:
     """The best trial of each contender. A slow network gets fewer trials, of fewer requests."""
     brackets = {policy: Bracket(0.9 * guess, 1.2) for policy, guess in guesses.items()}
-    bound, alone = model.bound, statistics.mean(model.steps) * model.seconds[1]
-    trials = 3 if _FEWEST_LIVE * alone > 6 * seconds else 7
+    alone = statistics.mean(model.steps) * model.seconds[1]
+    trials, tries = (3, 1) if _FEWEST_LIVE * alone > 6 * seconds else (6, 2)
     best: dict[Policy, dict[str, Any]] = {policy: {} for policy in guesses}
     with contextlib.ExitStack() as stack:
         servers = {policy: stack.enter_context(workload.server(policy)) for policy in guesses}
+        gc.freeze()  # As a server does. A full collection takes longer than most bounds.
+        stack.callback(gc.unfreeze)
         for _, (policy, bracket) in itertools.product(range(trials), brackets.items()):
             rate = bracket.next
             each = min(1 / rate, alone + 1e-3)  # About the time that a request keeps it busy.
-            count = int(np.clip(4 * seconds / each, _FEWEST_LIVE, _MOST_LIVE))
+            count = int(np.clip(3 * seconds / each, _FEWEST_LIVE, _MOST_LIVE))
             trace = Trace.draw(count, len(workload.classes))
-            worst = p99(offer(servers[policy], trace, rate, bound))
-            bracket.record(worst <= bound)
-            if worst <= bound:
-                best[policy] = {"live, 1/s": rate, "p99, ms": 1e3 * worst, "requests": count}
+            # One stall of the machine would otherwise cap the whole search.
+            shares = (_trial(workload, servers[policy], trace, rate) for _ in range(tries))
+            share = next((share for share in shares if share <= 1), None)
+            bracket.record(share is not None)
+            if share is not None:
+                best[policy] = {"live, 1/s": rate, "p99 ÷ bound": share, "requests": count}
     return best
+
+
+def _trial(workload: Workload, submit: Submit, trace: Trace, rate: float) -> float:
+    """p99 as a share of the bound, which is measured anew: a shared machine's speed drifts."""
+    longest = partial(workload.whole, workload.longest, [0])
+    bound = 2 * statistics.median(timeit.repeat(longest, number=1, repeat=3))
+    return p99(offer(submit, trace, rate, bound)) / bound
 
 
 def _throughput(workload: Workload, model: Model, seconds: float) -> list[dict[str, Any]]:

@@ -36,6 +36,7 @@ class Workload:
     ) -> None:
         self.flow, self.shape, self.classes, self.max_batch = flow, shape, classes, max_batch
         self.dtype, self.device = flow.placement()
+        self.longest = max(range(len(classes)), key=lambda kind: classes[kind][0])
         self.sizes = batch_sizes(max_batch, 1, always_guided=False, few=True)
         self._samplers = [
             rf.Sampler(flow, steps=steps, method=method, compile="graph")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 import socket
 import threading
@@ -66,7 +67,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         server = _Server(config, engine, drain)
-        with _stopped_by_sigterm(server):
+        with _stopped_by_sigterm(server), _heap_frozen():
             listener.listen(config.backlog)
             print(f"Serving {engine.flow!r} at {url}, with its manual at {url}/docs", flush=True)
             server.run([listener])
@@ -85,6 +86,17 @@ def _bound(host: str, port: int) -> Iterator[socket.socket]:
                 f"Cannot listen on {host}, port {port}: {error}. Choose another host or port."
             ) from error
         yield listener
+
+
+@contextlib.contextmanager
+def _heap_frozen() -> Iterator[None]:
+    """A full collection would walk all of torch's objects, and stall every request meanwhile."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @contextlib.contextmanager
