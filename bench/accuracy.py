@@ -1,18 +1,17 @@
 """Error against network calls: the RMS distance from an accurate solution from the same noise."""
 
-import hashlib
-import math
+import dataclasses
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import rfkern as rf
 
-from . import accuracy_peers
+from . import accuracy_peers, accuracy_tuned
 from .accuracy_cases import CASES, Case
 from .accuracy_peers import SETTINGS, Options
 from .accuracy_plot import Errors, draw
+from .accuracy_truth import distance, solved, stem
 from .report import Settings, print_table, save
 
 CALLS = (5, 6, 8, 10, 12, 16, 20)
@@ -28,28 +27,6 @@ METHODS: dict[str, tuple[rf.Method, int, tuple[int, ...]]] = {
 FINALISTS = 3
 
 
-def _distance(x: Tensor, reference: Tensor) -> float:
-    distance = float((x - reference).square().mean().sqrt())
-    return distance if math.isfinite(distance) else math.inf
-
-
-def _reference(name: str, case: Case, settings: Settings) -> tuple[Tensor, float]:
-    """RK4's solution on the fine grid, and its distance from RK4's on every other time."""
-    # One velocity stands for the network, so that a changed model is solved again.
-    velocity = case.flow.velocity(case.noise, 0.5, case.cond)
-    key = hashlib.sha256(velocity.cpu().numpy().tobytes() + repr((name, case.fine)).encode())
-    path = settings.out / "references" / f"{key.hexdigest()[:16]}.pt"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        solutions = [
-            rf.sample(case.flow, case.noise, steps=grid, method=rf.RK4(), cond=case.cond)
-            for grid in (case.fine, case.fine[::2])
-        ]
-        torch.save(solutions, path)
-    fine, coarse = torch.load(path, map_location=settings.device)
-    return fine, _distance(coarse, fine)
-
-
 def _best(peer: str, case: Case, calls: int, reference: Tensor) -> tuple[float, Options]:
     """The peer's least error at this many calls, and the setting that gives it."""
     times = case.grid(calls)
@@ -58,7 +35,7 @@ def _best(peer: str, case: Case, calls: int, reference: Tensor) -> tuple[float, 
         found: dict[float, Options] = {}  # Settings that give the same samples count once.
         for options in candidates:
             x = accuracy_peers.sample(peer, options, case.flow, case.noise[:rows], times, case.cond)
-            found.setdefault(_distance(x, reference[:rows]), options)
+            found.setdefault(distance(x, reference[:rows]), options)
         return sorted(found.items())
 
     ranked = errors(SETTINGS[peer], case.screened)
@@ -68,14 +45,14 @@ def _best(peer: str, case: Case, calls: int, reference: Tensor) -> tuple[float, 
 
 
 def _measure(name: str, case: Case, settings: Settings) -> dict[str, Any]:
-    reference, doubt = _reference(name, case, settings)
+    reference, doubt = solved(case, stem(name, case, settings))
     errors: Errors = {}
     for label, (method, cost, counts) in METHODS.items():
         errors[label] = {}
         for steps in counts:
             times = case.grid(steps)
             x = rf.sample(case.flow, case.noise, steps=times, method=method, cond=case.cond)
-            errors[label][cost * steps] = _distance(x, reference)
+            errors[label][cost * steps] = distance(x, reference)
     chosen = {}
     for peer in SETTINGS:
         best = {calls: _best(peer, case, calls, reference) for calls in CALLS}
@@ -113,8 +90,17 @@ def _print(name: str, result: dict[str, Any]) -> None:
 
 def run(settings: Settings) -> None:
     names = [name for name in CASES if settings.only in name]
-    if not names:
-        raise SystemExit(f"--only {settings.only!r} matches none of: {'; '.join(CASES)}.")
+    tuned = [name for name in accuracy_tuned.NAMES if settings.only in f"tuned {name}"]
+    if not names and not tuned:
+        choices = [*CASES, *(f"tuned {name}" for name in accuracy_tuned.NAMES)]
+        raise SystemExit(f"--only {settings.only!r} matches none of: {'; '.join(choices)}.")
+    if names:
+        _compare(names, settings)
+    if tuned:
+        accuracy_tuned.run(tuned, dataclasses.replace(settings, benchmark="accuracy-tuned"))
+
+
+def _compare(names: list[str], settings: Settings) -> None:
     results = {}
     for name in names:
         results[name] = _measure(name, CASES[name](settings), settings)

@@ -28,7 +28,7 @@ def stem(name: str, case: Case, settings: Settings) -> Path:
     return folder / key.hexdigest()[:16]
 
 
-def reference(case: Case, kept_at: Path) -> tuple[Tensor, float]:
+def solved(case: Case, kept_at: Path) -> tuple[Tensor, float]:
     """RK4's solution on the fine grid, and its distance from RK4's on every other time."""
     path = kept_at.with_suffix(".pt")
     if not path.exists():

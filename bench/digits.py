@@ -54,19 +54,20 @@ def dataset() -> tuple[Tensor, Tensor]:
     return torch.tensor(images / 8 - 1, dtype=torch.float32), torch.tensor(labels)
 
 
-def train(seed: int = 0) -> DigitsNet:
+def train(seed: int = 0, updates: int = _UPDATES) -> DigitsNet:
     """Train on the CPU, leaving torch's generator as it was."""
     images, labels = dataset()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         net = DigitsNet()
+        flow = rf.Flow(net)
         optimizer = torch.optim.AdamW(net.parameters(), fused=True)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=_UPDATES)
-        for _ in range(_UPDATES):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, total_steps=updates)
+        for _ in range(updates):
             chosen = torch.randint(len(images), (_BATCH,))
             data, noise, t = images[chosen], torch.randn(_BATCH, PIXELS), torch.rand(_BATCH)
             y = labels[chosen].masked_fill(torch.rand(_BATCH) < _UNLABELLED, NULL)
-            loss = (net(noise.lerp(data, t[:, None]), t, y) - (data - noise)).square().mean()
+            loss = rf.training.flow_loss(flow, data, noise, t=t, cond={"y": y})
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
