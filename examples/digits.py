@@ -34,17 +34,15 @@ def guiding(flow: rf.Flow) -> dict[str, Tensor]:
 
 
 def tilting(flow: rf.Flow) -> dict[str, Tensor]:
-    """With no label, toward real digits that are buried in noise of variance 1/eta."""
+    """With no label, toward real digits that are buried in noise. eta = 1/0.6² undoes it."""
     real = digits.dataset()[0][: digits.CLASSES]
     target = real + 0.6 * rf.noise(SHAPE, seed=1)
     tilted = {f"eta {eta}": solved(flow.tilt(target, eta), NULL) for eta in (0.3, 2.8)}
     return {"target": target, **tilted}
 
 
-def tuning(flow: rf.Flow, budget: int | None) -> dict[str, Tensor]:
+def errors(flow: rf.Flow, tuned: rf.Tuned) -> dict[str, Tensor]:
     """How far each method is from the exact samples, magnified ten times."""
-    tuned = rf.tune(flow, SHAPE, steps=STEPS, cond=LABELS, seed=0, budget=budget)
-    print(tuned.report)
     exact, rows = solved(flow, LABELS), {}
     for name, method in {"Euler": rf.Euler(), "Multistep": rf.Multistep(), "tuned": tuned}.items():
         error = rf.sample(flow, SHAPE, steps=STEPS, method=method, cond=LABELS, seed=0) - exact
@@ -64,7 +62,7 @@ def draw(panels: dict[str, dict[str, Tensor]], path: Path) -> None:
     print(f"wrote {path}")
 
 
-def main(argv: list[str] | None = None) -> None:
+def main(argv: list[str] | None = None) -> rf.Tuned:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-o", "--output", type=Path, default="digits.png")
     parser.add_argument("--updates", type=int, default=5000, help="of the training")
@@ -73,12 +71,15 @@ def main(argv: list[str] | None = None) -> None:
 
     print(f"training for {arguments.updates:,} updates", flush=True)
     flow = rf.Flow(digits.train(updates=arguments.updates).eval())
+    tuned = rf.tune(flow, SHAPE, steps=STEPS, cond=LABELS, seed=0, budget=arguments.budget)
+    print(tuned.report)
     panels = {
         "Guided toward the labels 0 to 9": guiding(flow),
         "Tilted toward noisy digits, with no label": tilting(flow),
-        f"Error in {STEPS} network calls, ten times darker": tuning(flow, arguments.budget),
+        f"Error in {STEPS} network calls, ten times darker": errors(flow, tuned),
     }
     draw(panels, arguments.output)
+    return tuned
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ Each round trains on pairs that the last flow made, which never cross. One Euler
 import argparse
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from matplotlib.figure import Figure
@@ -17,6 +18,12 @@ import rfkern as rf
 from rfkern import diagnostics, training
 
 BATCH, SHOWN = 512, 2000
+
+
+class Figures(NamedTuple):
+    straightness: float
+    transport_cost: float
+    one_step_error: float
 
 
 class Net(nn.Module):
@@ -47,8 +54,8 @@ def train(flow: rf.Flow, data: Tensor, noise: Tensor | None, updates: int) -> No
         schedule.step()
 
 
-def show(name: str, flow: rf.Flow, column: list) -> tuple[float, float, float]:
-    """Draw the paths and the one-step samples. Returns what it prints."""
+def show(name: str, flow: rf.Flow, column: list) -> Figures:
+    """Draw the paths and the one-step samples."""
     noise = rf.noise((SHOWN, 2), seed=0)
     paths = rf.trajectory(flow, noise, steps=32, method=rf.RK4())
     one_step = rf.sample(flow, noise, steps=1)
@@ -62,10 +69,10 @@ def show(name: str, flow: rf.Flow, column: list) -> tuple[float, float, float]:
     column[1].set_title("one Euler step")
     for axes in column:
         axes.set(xlim=(-5.4, 5.4), ylim=(-5, 5), xticks=[], yticks=[], aspect="equal")
-    return straightness, cost, error
+    return Figures(straightness, cost, error)
 
 
-def main(argv: list[str] | None = None) -> list[tuple[float, float, float]]:
+def main(argv: list[str] | None = None) -> list[Figures]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("-o", "--output", type=Path, default="reflow.png")
     parser.add_argument("--updates", type=int, default=4000, help="in each round")

@@ -48,6 +48,12 @@ def test_a_file_saved_again_on_windows_opens(tmp_path, encoding):
     assert rf.load_method(path) == TUNED
 
 
+def test_a_count_may_be_written_with_a_point():
+    document = to_json(rf.Langevin(repeats=2))
+    document["method"]["repeats"] = 2.0
+    assert from_json(document) == rf.Langevin(repeats=2)
+
+
 def test_code_is_not_saved_and_the_old_file_stays(tmp_path):
     @dataclasses.dataclass(frozen=True)
     class Euler(rf.Euler):

@@ -120,6 +120,8 @@ def _decoded(value: object) -> object:
     for key, item in given.items():
         if key not in fields:
             raise ValueError(f"{name} has no field {key!r:.40}.")
+        if fields[key].type is int and isinstance(item, float) and item.is_integer():
+            given[key] = item = int(item)  # JSON has one kind of number.
         # The classes check their own numbers, but would take "false" for a true flag.
         if (kind := fields[key].type) in (bool, int, str) and type(item) is not kind:
             raise ValueError(f"{name}.{key} must be of type {kind.__name__}, not {item!r:.40}.")

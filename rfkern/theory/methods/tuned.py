@@ -46,7 +46,7 @@ class Report:
     """What `rfkern.tune` measured: RMS distances from accurate solutions, on held-out noises."""
 
     error: float
-    multistep_error: float  # At as many calls, on the best grid found for it.
+    multistep_error: float  # On the better of the uniform grid and the fitted one.
     held_out: int
     calls: int  # What tuning cost, counting one for each row of each network call.
 
