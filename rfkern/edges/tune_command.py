@@ -55,8 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     seconds = plan.calls * _seconds_a_row(flow, (rows, *one))
     print(f"model     {arguments.model or 'the built-in mixture'}")
     print(f"plan      {plan.runs} runs on {plan.rows:,} noises, and {plan.held_out:,} held out")
-    print(f"cost      up to {plan.calls:,} network calls, about {_duration(seconds)} of them")
-    sys.stdout.flush()
+    print(f"cost      up to {plan.calls:,} network calls, about {_duration(seconds)}")
+    print("          The fit's own arithmetic adds seconds, or minutes at many steps.", flush=True)
     if arguments.dry_run:
         return 0
 

@@ -218,3 +218,19 @@ def test_the_bar_ends_with_the_errors(capsys):
 def test_bad_input_is_named(options, error, message):
     with pytest.raises(error, match=message):
         tune(**options)
+
+
+def test_the_result_runs_alike_in_the_engine_and_the_scheduler():
+    pytest.importorskip("diffusers")
+    flow, noise = MIXTURE.flow(prediction="reverse_velocity"), rf.noise((1, 8), seed=3)
+    method = tune(flow, steps=7, budget=2000)
+    expected = rf.sample(flow, noise, method=method)
+    with rf.Engine(flow, (8,), method=method) as engine:
+        torch.testing.assert_close(engine.submit(seed=3).result(), expected[0])
+
+    scheduler, x = rf.diffusers.FlowScheduler(method=method), noise
+    scheduler.set_timesteps(7)
+    assert len(scheduler.timesteps) == 7
+    for timestep in scheduler.timesteps:
+        x = scheduler.step(flow.net(x, 1 - timestep[None] / 1000), timestep, x).prev_sample
+    torch.testing.assert_close(x, expected, atol=1e-4, rtol=0)
