@@ -52,6 +52,7 @@ def _draw(
         ticks = list(errors[ticked])
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
+        axes.tick_params(labelsize="small")
         axes.set(xlabel="network calls", ylabel="" if index % columns else "RMS error")
         axes.grid(which="both", alpha=0.2)
     legend = figure.axes[0].get_legend_handles_labels()

@@ -20,9 +20,11 @@ def distance(x: Tensor, reference: Tensor) -> float:
 
 def stem(name: str, case: Case, settings: Settings) -> Path:
     """How the names of the files kept for this case begin."""
-    # One velocity stands for the network, so that a changed model is solved again.
+    # One velocity stands for the network, so that a changed model is solved again. It is cut to
+    # a few digits, so that a change of rounding, as with another count of threads, is not one.
     velocity = case.flow.velocity(case.noise, 0.5, case.cond)
-    key = hashlib.sha256(velocity.cpu().numpy().tobytes() + repr((name, case.fine)).encode())
+    marks = [f"{float(mark):.4g}" for mark in (velocity.std(), (velocity * case.noise).mean())]
+    key = hashlib.sha256(repr((name, marks, case.noise.shape, case.fine)).encode())
     folder = settings.out / "references"
     folder.mkdir(parents=True, exist_ok=True)
     return folder / key.hexdigest()[:16]
