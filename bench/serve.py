@@ -138,7 +138,7 @@ def _measure(name: str, case: Case, settings: Settings) -> dict[str, Any]:
     workload = Workload(flow, case.shape, case.classes, case.max_batch)
     model = _model(workload, settings.seconds)
     rows = _throughput(workload, model, settings.seconds)
-    title = f"{name} on {shape_name(case.shape)} in {dtype}: p99 within {1e3 * model.bound:.3g} ms"
+    title = f"{name} on {shape_name(case.shape)} in {dtype}: p99 within {1e3 * model.bound:,.1f} ms"
     print_table(title, rows)
     summary = {
         "": name,

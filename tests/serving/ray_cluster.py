@@ -32,7 +32,6 @@ def cluster():
         Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
         os.environ.update(
             HOME=home,
-            RAY_worker_niceness="0",  # Or on a busy machine a replica takes minutes to start.
             RAY_USAGE_STATS_ENABLED="0",
             RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Or it swaps 127.0.0.1 for a public address.
         )
