@@ -14,6 +14,8 @@ _DEFAULTS = {
     # Ray's own default, 5, would keep a batch from ever filling.
     "max_ongoing_requests": 256,
     "max_queued_requests": 1024,
+    # A faulted replica answers 503 until Ray notices, and Ray's own period is 10 seconds.
+    "health_check_period_s": 1.0,
 }
 
 
