@@ -4,9 +4,9 @@
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
-out=${1:?usage: bench/gpu.sh OUT [build check tests sample step likelihood]}
+out=${1:?usage: bench/gpu.sh OUT [build check tests sample step likelihood serve]}
 shift
-parts=${*:-build check tests sample step likelihood}
+parts=${*:-build check tests sample step likelihood serve}
 mkdir -p "$out"
 export PYTHONUNBUFFERED=1
 
@@ -47,6 +47,8 @@ part_step() { "$python" -m bench step --seconds 0.05 --out "$out"; }
 part_sample() { "$python" -m bench sample --out "$out"; }
 
 part_likelihood() { "$python" -m bench likelihood --seconds 0.05 --out "$out"; }
+
+part_serve() { "$python" -m bench serve --only "action head" --seconds 0.1 --out "$out"; }
 
 failed=0
 for part in $parts; do

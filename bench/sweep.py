@@ -6,6 +6,7 @@ The network costs nothing. The floor of a network call is one `torch.add` of the
 import itertools
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from .report import Settings, print_table, save, shape_name
 from .sweep_features import FEATURES, Rig
 from .timing import interleaved
 
-_SHOWN = 40
+_SHOWN = 10
 
 
 class Input(NamedTuple):
@@ -40,8 +41,8 @@ INPUTS = [
 ]
 
 
-def _measure(name: str, given: Input, settings: Settings) -> dict[str, object]:
-    rig = Rig(given.draw(settings.device), given.draw(settings.device))
+def _measure(name: str, given: Input, settings: Settings, closing: ExitStack) -> dict[str, object]:
+    rig = Rig(given.draw(settings.device), given.draw(settings.device), closing)
     began = time.perf_counter()
     run = FEATURES[name](rig)
     run()
@@ -65,7 +66,8 @@ def _measure(name: str, given: Input, settings: Settings) -> dict[str, object]:
 def _rows(settings: Settings) -> Iterator[dict[str, object]]:
     for name, given in itertools.product(FEATURES, INPUTS):
         if settings.only in f"{name} {given}":
-            yield _measure(name, given, settings)
+            with ExitStack() as closing:
+                yield _measure(name, given, settings, closing)
 
 
 def run(settings: Settings) -> None:
@@ -77,5 +79,5 @@ def run(settings: Settings) -> None:
     print_table("Time for each network call, over the floor", by_feature.values())
     for key in ("over the floor", "first run's extra ms"):
         worst = sorted(rows, key=lambda row: -float(str(row[key])))
-        print_table(f"The worst by {key!r}", worst[: _SHOWN // 4])
+        print_table(f"The worst by {key!r}", worst[:_SHOWN])
     save(settings, rows)

@@ -1,6 +1,7 @@
 """What the sweep times: each feature, as its users call it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
@@ -23,6 +24,7 @@ class Rig:
 
     x: Tensor
     output: Tensor
+    closing: ExitStack
     calls: int = 0
 
     def __post_init__(self) -> None:
@@ -75,6 +77,44 @@ def _diagnostic(name: str, r: Rig) -> Run:
     return partial(getattr(diagnostics, name), *flows, r.x, nodes=3, seed=0)
 
 
+def _tuned(r: Rig) -> Run:
+    weights = [(1.0, *[0.01] * min(step + 1, 6)) for step in range(STEPS)]
+    return r.sampled(r.flow, rf.Tuned(rf.Straight(), rf.grids.uniform(STEPS), weights))  # type: ignore[arg-type]
+
+
+def _scheduler(r: Rig) -> Run:
+    scheduler = rf.diffusers.FlowScheduler(method=rf.Multistep())
+
+    def pipeline() -> None:
+        scheduler.set_timesteps(STEPS, device=r.x.device)
+        x = r.x
+        for t in scheduler.timesteps:
+            x = scheduler.step(r.net(x, t), t, x, return_dict=False)[0]
+
+    return pipeline
+
+
+def _engine(r: Rig) -> rf.Engine:
+    """One sample is the whole of x."""
+    flow = rf.Flow(lambda x, t: r.net(x[0], t)[None], dtype=r.x.dtype, device=r.x.device)
+    return r.closing.enter_context(rf.Engine(flow, r.x.shape, 1, steps=STEPS, check=False))
+
+
+def _request(r: Rig) -> Run:
+    engine = _engine(r)
+    return lambda: engine.submit(start=r.x).result()
+
+
+def _http(format: str, r: Rig) -> Run:
+    """In one process, with no socket."""
+    from fastapi.testclient import TestClient
+
+    from rfkern.serving import Api, create_app
+
+    client = r.closing.enter_context(TestClient(create_app(_engine(r), Api(anonymous=True))))
+    return lambda: client.post("/sample", json={"seed": 0, "format": format}).raise_for_status()
+
+
 def _reward(x: Tensor) -> Tensor:
     return x.flatten(1)[:, 0]
 
@@ -85,6 +125,10 @@ def _same(x: Tensor, t: Tensor) -> Tensor:
 
 FEATURES: dict[str, Feature] = {
     **{type(method).__name__: partial(_method, method) for method in _METHODS},
+    "Tuned": _tuned,
+    "FlowScheduler, Multistep": _scheduler,
+    "Engine": _request,
+    **{f"HTTP, {format}": partial(_http, format) for format in ("safetensors", "json")},
     "rf.sample": lambda r: partial(rf.sample, r.flow, r.x.shape, steps=STEPS, seed=0),
     "trajectory": lambda r: partial(rf.trajectory, r.flow, r.x, steps=STEPS),
     "invert": lambda r: partial(rf.invert, r.flow, r.x, steps=STEPS),
@@ -118,6 +162,7 @@ FEATURES: dict[str, Feature] = {
     "ops.tilt_input": lambda r: partial(ops.tilt_input, r.x, 0.3, r.output[:1], 0.5),
     "ops.tilt_output": lambda r: partial(ops.tilt_output, r.x, r.output, 0.3, r.output[:1], 0.5),
     "ops.probe_dot": lambda r: partial(ops.probe_dot, r.x[None], seed=0),
+    "flow_loss": lambda r: partial(rf.training.flow_loss, r.flow, r.x),
     **{f"log_prob, {name}": partial(_estimator, name) for name in ("vjp", "jvp", "stein")},
     **{
         name: partial(_diagnostic, name)

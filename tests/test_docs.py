@@ -1,4 +1,5 @@
 import re
+import tomllib
 
 import pytest
 
@@ -23,9 +24,15 @@ def test_the_examples_run(name, tmp_path, monkeypatch):
 
 def test_every_public_name_is_in_the_reference():
     words = set(re.findall(r"\w+", (ROOT / "docs/reference.md").read_text()))
-    assert set(rf.__all__ + rf.ops.__all__) <= words
-    words = set(re.findall(r"\w+", (ROOT / "docs/diagnostics.md").read_text()))
-    assert set(rf.diagnostics.__all__) <= words
+    modules = [rf, rf.ops, rf.grids, rf.diagnostics, rf.training, rf.diffusers]
+    modules.append(pytest.importorskip("rfkern.serving", exc_type=ImportError))
+    assert {name for module in modules for name in module.__all__} <= words
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = [path.parent.relative_to(ROOT) for path in (ROOT / "rfkern").rglob("__init__.py")]
+    assert {".".join(folder.parts) for folder in folders} <= set(listed)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -124,6 +124,11 @@ class Direct(Reading):
             return self._read(oracle, x, now, guided)
         # A tilt commutes with conversion and with guidance, so it is always applied here.
         warp, target = self.warp(now, oracle.eta), oracle.target()
+        if isinstance(warp.there.t, float) and not self.can_call(warp.there.t):
+            raise ValueError(
+                f"eta is too large: at t={now.t:g} the tilt would call the network at "
+                f"t={warp.there.t:g}, where a {self.prediction} prediction says nothing."
+            )
         if (mean := oracle.source_mean) is None:
             data, noise = self._read(oracle, warp.input(x, target), warp.there, guided)
             return data, warp.noise(noise, x, target)

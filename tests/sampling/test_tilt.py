@@ -218,3 +218,9 @@ def test_the_two_halves_trace_as_one_graph():
 def test_a_tilt_that_cannot_be_is_refused(tilt, message):
     with pytest.raises(ValueError, match=message):
         rf.sample(tilt(rf.Flow(print)), (2000, 2), steps=2)
+
+
+def test_a_tilt_too_sharp_for_a_data_prediction_is_refused(mixture):
+    flow = mixture.flow(prediction="data").tilt(torch.zeros(1, 2), 3e38)
+    with pytest.raises(ValueError, match="eta is too large"):
+        rf.sample(flow, (1, 2), steps=2)
