@@ -1,5 +1,7 @@
 """The flow loss: how far the network's output at X_t is from what the pair (X1, X0) implies."""
 
+import contextlib
+import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
@@ -7,8 +9,9 @@ import torch
 from torch import Tensor
 
 from ..theory.cond import Cond, per_row
+from ..theory.devices import moved
 from ..theory.flow import Flow, check_flow
-from ..theory.networks import check_output, check_state, row_values, state_dtype
+from ..theory.networks import check_state, row_values, state_dtype
 from ..theory.readings import PREDICTIONS, Direct
 from ..theory.scalars import checked_number
 from .weighting import Weight, draw, uniform_times
@@ -59,7 +62,7 @@ def flow_loss(
     *,
     t: Tensor | float | None = None,
     cond: Cond | None = None,
-    weight: Weight | None = None,
+    weight: Weight | Tensor | None = None,
     distance: Distance = squared,
     generator: torch.Generator | None = None,
     reduction: Literal["mean", "none"] = "mean",
@@ -75,8 +78,8 @@ def flow_loss(
         noise: The other end of each pair, as for reflow. By default drawn from the flow's source.
         t: A time, or one for each row. By default uniform.
         cond: The network's keyword arguments, as for `sample`.
-        weight: A function of the times.
-        distance: `squared`, `bregman(potential)` or `tangent(features)`.
+        weight: A function of the times, or a tensor with a value for each row.
+        distance: `squared`, `bregman(potential)` or `tangent(features)`. It runs with no autocast.
         generator: For the noise and times that are drawn. By default torch's own.
         reduction: "none" keeps a value for each row.
     """
@@ -87,22 +90,21 @@ def flow_loss(
     if noise is None:
         noise = draw(torch.randn, data.shape, data.dtype, generator, device)
         noise = noise if flow.source is None else mean + flow.source.colour(noise)
-    noise, column = _like(data, noise), _times(t, data, generator)
+    noise, column = _like(data, noise), _times(flow, t, data, generator)
     now, times = flow.interpolation.at(column), column.reshape(-1).expand(len(data))
 
     x = now.alpha * data + now.beta * noise
-    called_at = times if flow.time is None else torch.as_tensor(flow.time(times)).to(times)
     given = per_row(cond, len(data), device)
-    output = flow.net(x.to(dtype, copy=True), called_at.expand(len(data)).clone(), **given)
-    check_output(output, data.shape)
-    output = output.to(data.dtype)
+    output = flow._call(x.to(dtype, copy=True), times, False, given).to(data.dtype)
     if flow.prediction == "score":
         output = now.beta * output - mean
 
     p, q = PREDICTIONS[flow.prediction](now)
-    losses = _for_each_row("distance", distance(p * data + q * noise, output, x), times)
-    if weight is not None:
-        losses = _for_each_row("weight", weight(times), times) * losses
+    with _without_autocast(device):
+        losses = _for_each_row("distance", distance(p * data + q * noise, output, x), times)
+        if weight is not None:
+            weights = weight(times) if callable(weight) else weight
+            losses = moved(_for_each_row("weight", weights, times), device) * losses
     return losses.mean() if reduction == "mean" else losses
 
 
@@ -131,19 +133,36 @@ def _like(data: Tensor, noise: Tensor) -> Tensor:
     return noise.to(data)
 
 
-def _times(t: Tensor | float | None, data: Tensor, generator: torch.Generator | None) -> Tensor:
+def _times(
+    flow: Flow, t: Tensor | float | None, data: Tensor, generator: torch.Generator | None
+) -> Tensor:
     if t is None:
-        return row_values(
-            "t", uniform_times(len(data), generator=generator, device=data.device), data
-        )
+        drawn = uniform_times(len(data), generator=generator, device=data.device)
+        return row_values("t", drawn, data)
     t = torch.as_tensor(t, dtype=data.dtype)
-    # Reading times on a GPU would stall every update, so those are checked there, in passing.
-    inside, rule = ((t >= 0) & (t <= 1)).all(), "t must be from 0 (noise) to 1 (data)."
-    if not t.is_cpu or torch.compiler.is_compiling():
-        torch._assert_async(inside, rule)
-    elif not inside:
-        raise ValueError(f"{rule} To give the network other times, pass time= to the Flow.")
+    _require(
+        (t >= 0) & (t <= 1),
+        "t must be from 0 (noise) to 1 (data). To give the network other times, pass time= to "
+        "the Flow.",
+    )
+    if not all(map(math.isfinite, PREDICTIONS[flow.prediction](flow.interpolation.at(1.0)))):
+        _require(t < 1, "t must be below 1, where this interpolation's velocity is infinite.")
     return row_values("t", t, data)
+
+
+def _require(holds: Tensor, rule: str) -> None:
+    # Reading times on a GPU would stall every update, so those are checked there, in passing.
+    if not holds.is_cpu or torch.compiler.is_compiling():
+        torch._assert_async(holds.all(), rule)
+    elif not holds.all():
+        raise ValueError(rule)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Some distances subtract nearly equal values, which in half precision leaves only rounding."""
+    if not torch.amp.is_autocast_available(device.type):
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False)
 
 
 def _for_each_row(name: str, values: Tensor, times: Tensor) -> Tensor:

@@ -61,13 +61,14 @@ def equivalent_weight(
 
     That way predicts `prediction` on `interpolation`, with `weight` on uniform times. The two
     losses agree over the ratios α/β that both curves reach, and the weight is 0 at any other.
+    It may have no value at an end, so a time within 10⁻⁵ of one gets the weight at that distance.
     """
     check_flow(flow)
     theirs = Direct(interpolation, prediction)
     first, last = (now.progress for now in interpolation.points([0.0, 1.0]))
 
     def equivalent(t: Tensor) -> Tensor:
-        here = flow.interpolation.at(t.double())
+        here = flow.interpolation.at(_inside(t.double()))
         there = interpolation.at(tau := torch.as_tensor(matching_time(here, interpolation)))
         ratio = _error_factor(theirs.prediction, there) / _error_factor(flow.prediction, here)
         value = ratio**2 * _speed(here) / _speed(there) * (1.0 if weight is None else weight(tau))

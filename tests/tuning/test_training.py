@@ -181,3 +181,56 @@ def test_pairs_made_in_batches_are_the_samples_of_that_seed():
 def test_a_stochastic_method_makes_no_pairs():
     with pytest.raises(ValueError, match="needs a deterministic method"):
         training.reflow_pairs(GAUSSIAN.flow(), (5, 1), method=rf.Ancestral())
+
+
+@each_interpolation
+@pytest.mark.parametrize("prediction", PREDICTIONS)
+def test_the_ends_give_a_finite_loss_or_an_error(interpolation, prediction):
+    """torch.rand returns 0 now and then, and one NaN ruins a network."""
+    flow, data = rf.Flow(SmallNet(), interpolation, prediction), torch.ones(2, 8)
+    t = torch.tensor([0.0, 1.0])
+    assert training.equivalent_weight(flow, interpolation, prediction)(t) == pytest.approx(1, 1e-3)
+    for other in ((rf.Straight(), "velocity"), (rf.VariancePreserving(), "noise")):
+        assert training.equivalent_weight(flow, *other)(t).isfinite().all()
+    if "velocity" in prediction and math.isinf(interpolation.at(1.0).dbeta):
+        with pytest.raises(ValueError, match="t must be below 1"):
+            training.flow_loss(flow, data, t=t)
+    else:
+        assert training.flow_loss(flow, data, t=t).isfinite()
+
+
+def test_autocast_does_not_reach_the_distance():
+    matrix, data, noise = torch.randn(3, 8, 8)
+    for distance in (
+        training.bregman(lambda v: ((v + 30) @ matrix).square().mean(dim=1)),
+        training.tangent(lambda x: (x @ matrix).tanh(), step=1e-3),
+    ):
+        arguments, options = (rf.Flow(lambda x, t: -x), data, noise), {"distance": distance}
+        with torch.autocast("cpu"):
+            inside = training.flow_loss(*arguments, t=0.4, **options)
+        assert torch.equal(inside, training.flow_loss(*arguments, t=0.4, **options))
+
+
+def test_a_weight_may_be_a_value_for_each_row():
+    arguments, weight = (GAUSSIAN.flow(), *torch.randn(2, 3, 1)), torch.tensor([0.0, 1.0, 5.0])
+    rows = training.flow_loss(*arguments, t=0.4, reduction="none")
+    torch.testing.assert_close(
+        training.flow_loss(*arguments, t=0.4, weight=weight), weight @ rows / 3
+    )
+
+
+def test_everything_follows_the_network_to_its_device():
+    flow = rf.Flow(SmallNet().to("meta"), DDPM, "score", source=Normal(torch.ones(8), 2.0))
+    options = {"cond": {"y": torch.tensor([1])}, "generator": torch.Generator()}
+    for weight in (torch.ones(2), training.equivalent_weight(flow, DDPM)):
+        for t in (None, torch.rand(2)):
+            assert training.flow_loss(flow, torch.ones(2, 8), t=t, weight=weight, **options).is_meta
+
+
+def test_the_loss_compiles_whole():
+    flow = rf.Flow(SmallNet(), DDPM, time=DDPM.timestep)
+    data, noise, t = *torch.randn(2, 4, 8), torch.rand(4)
+    compiled = torch.compile(training.flow_loss, backend="eager", fullgraph=True)
+    torch.testing.assert_close(
+        compiled(flow, data, noise, t=t), training.flow_loss(flow, data, noise, t=t)
+    )
