@@ -87,8 +87,11 @@ def writable(output: Path) -> Path:
     output = output.expanduser()
     if output.is_dir():
         raise ValueError(f"--output must name a file, and {output} is a folder.")
-    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise ValueError(f"--output: {output.parent} is not a folder that can be written.")
+    if output.exists() and not output.is_file():
+        raise ValueError(f"--output must name a file, and {output} is a device or a pipe.")
+    folder = Path(os.path.realpath(output)).parent  # A link is written through.
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise ValueError(f"--output: {folder} is not a folder that can be written.")
     return output
 
 

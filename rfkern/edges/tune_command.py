@@ -1,6 +1,7 @@
 """`rfkern tune`: fit a method to a model, and save it."""
 
 import argparse
+import json
 import re
 import sys
 import time
@@ -11,7 +12,8 @@ import torch
 from ..features.tuning import tune
 from ..features.tuning.budget import batch_size, spending
 from ..theory.flow import Flow
-from ..theory.methods.stored import load_method
+from ..theory.methods import Method
+from ..theory.methods.stored import load_method, to_json
 from .arguments import add_model_arguments, flow_and_shape, positive, writable
 
 _TIMED_SECONDS = 0.2
@@ -70,29 +72,37 @@ def run(arguments: argparse.Namespace) -> int:
         backend=arguments.backend,
         progress=sys.stderr.isatty(),
     )
-    method.save(output)
     print(f"result    {method.report}")
     if method.weights is None:
         print("method    Multistep, since the fit did no better. A larger --budget may.")
+    _save(method, output, arguments.force)
     print(f"wrote     {output}")
     return 0
+
+
+def _save(method: Method, output: Path, force: bool) -> None:
+    """Since the first check, another run may have taken the name, or the disk filled."""
+    try:
+        method.save(_output(output, force))
+    except (OSError, ValueError):
+        print("unsaved   The next line is the method. Put it in a file to use it.")
+        print(json.dumps(to_json(method)), flush=True)
+        raise
 
 
 def _output(output: Path, force: bool) -> Path:
     """A method can take hours to make again, and any other file is not ours to replace."""
     output = writable(output)
-    if output.exists():
-        try:
-            load_method(output)
-        except ValueError:
-            if output.stat().st_size:
-                raise ValueError(
-                    f"--output would overwrite {output}, which is not a saved method. "
-                    "Name another file."
-                ) from None
-        else:
-            if not force:
-                raise ValueError(f"{output} holds a method. Name another file, or pass --force.")
+    if not output.exists() or not output.stat().st_size:
+        return output
+    try:
+        load_method(output)
+    except ValueError:
+        raise ValueError(
+            f"--output would overwrite {output}, which is not a saved method. Name another file."
+        ) from None
+    if not force:
+        raise ValueError(f"{output} holds a method. Name another file, or pass --force.")
     return output
 
 

@@ -113,3 +113,15 @@ def test_damage_is_named(change, message):
     change(document)
     with pytest.raises(ValueError, match=message):
         from_json(document)
+
+
+def test_a_private_file_stays_private(tmp_path):
+    path = tmp_path / "method.json"
+    path.touch(0o600)
+    TUNED.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_table_of_arrays_is_saved_as_lists():
+    made = rf.Tuned(rf.Straight(), torch.linspace(0, 1, 3), torch.tensor([[1, 0.5]] * 2).numpy())
+    assert from_json(to_json(made)) == rf.Tuned(rf.Straight(), (0, 0.5, 1), [(1, 0.5)] * 2)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -46,9 +47,26 @@ def test_it_replaces_only_a_method_and_only_when_told(capsys):
     assert len(rf.load_method("method.json").grid) == 5
 
 
-def test_a_missing_folder_is_found_before_the_work(capsys):
-    assert main([*QUICK, "-o", "absent/method.json"]) == 1
+@pytest.mark.parametrize("output", ["absent/method.json", "link.json", "pipe.json"])
+def test_an_output_that_cannot_be_saved_is_found_before_the_work(output, capsys):
+    os.symlink("absent/method.json", "link.json")
+    os.mkfifo("pipe.json")
+    assert main([*QUICK, "-o", output]) == 1
     assert capsys.readouterr().out == ""
+
+
+def test_two_runs_with_one_output_lose_neither_method(monkeypatch, capsys):
+    ours = rf.Tuned(rf.Straight(), (0, 1), [(1, 0.5)])
+
+    def tune(*_, **__):
+        rf.Heun().save("method.json")
+        return ours
+
+    monkeypatch.setattr(tune_command, "tune", tune)
+    assert main(QUICK) == 1
+    assert rf.load_method("method.json") == rf.Heun()
+    Path("pasted.json").write_text(capsys.readouterr().out.splitlines()[-1])
+    assert rf.load_method("pasted.json") == ours
 
 
 @pytest.mark.parametrize("text", ["20000", "20,000", "20_000", "2e4", "20k", "0.02M"])

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import numbers
 import os
+import shutil
 import uuid
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,8 @@ def save_method(method: Method, path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".rfkern-{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("x", encoding="utf-8") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             file.write(text)
             file.flush()
             os.fsync(file.fileno())

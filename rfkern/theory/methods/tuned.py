@@ -4,6 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from ..interpolations import Interpolation, Point
 from ..scalars import Value, checked_number, keep_number
 from ..steps import parse_count, parse_steps
@@ -143,6 +146,7 @@ class Tuned(Method):
 
 
 def _rows(weights: Any, steps: int) -> tuple[tuple[float, ...], ...]:
+    weights = _listed(weights)
     if not isinstance(weights, tuple | list) or len(weights) != steps:
         raise ValueError(f"weights must be a list with a row for each of the grid's {steps} steps.")
     return tuple(
@@ -151,7 +155,12 @@ def _rows(weights: Any, steps: int) -> tuple[tuple[float, ...], ...]:
     )
 
 
+def _listed(values: Any) -> Any:
+    return values.tolist() if isinstance(values, Tensor | np.ndarray) else values
+
+
 def _numbers(name: str, values: Any, least: int, most: float) -> tuple[float, ...]:
+    values = _listed(values)
     if not isinstance(values, tuple | list):
         raise TypeError(f"{name} must be a list of numbers, not {values!r:.60}.")
     if not least <= len(values) <= most:
