@@ -56,6 +56,17 @@ def test_six_calls_beat_twelve_of_multistep_and_the_report_is_true(target):
     assert method.report.multistep_error > 2 * method.report.error
 
 
+@pytest.mark.parametrize("spread", [0.001, 100.0])
+def test_the_report_does_not_hide_the_error_of_the_solutions(spread):
+    """The fit follows these solutions to rounding, but they are far less accurate than that."""
+    flow = rf.GaussianMixture([1], [[1.0] * 8], spread).flow()
+    method, noise = tune(flow, steps=12, budget=2000), rf.noise((100, 8), seed=1)
+    true = float(
+        (rf.sample(flow, noise, method=method) - 1 - spread * noise).square().mean().sqrt()
+    )
+    assert true / 3 < method.report.error < 3 * true
+
+
 def test_least_squares_alone_beats_multistep_and_more_calls_beat_it():
     few = spending(FLOW, 8, 6, None)._replace(rows=8, runs=1).calls
     cheap, dear = tune(steps=6, budget=few), tune(steps=6, budget=30_000)
@@ -171,6 +182,32 @@ def test_a_fit_that_does_worse_gives_way_to_multistep(monkeypatch):
     assert method.report.error == method.report.multistep_error
     expected = rf.sample(FLOW, (5, 8), steps=4, method=rf.Multistep(), seed=0)
     assert torch.equal(rf.sample(FLOW, (5, 8), method=method, seed=0), expected)
+
+
+def failing_in(monkeypatch, fails):
+    """Makes `sample` meet a NaN with some methods."""
+
+    def sample(flow, x, method, **options):
+        flow = rf.Flow(lambda x, t: x * math.nan) if fails(method) else flow
+        return rf.sample(flow, x, method=method, **options)
+
+    monkeypatch.setattr("rfkern.features.tuning.problem.sample", sample)
+
+
+def test_a_fit_is_kept_when_multistep_diverges(monkeypatch, tmp_path):
+    failing_in(monkeypatch, lambda method: method.weights is None)
+    tune(budget=500).save(tmp_path / "method.json")
+    assert rf.load_method(tmp_path / "method.json").report.multistep_error > 1e300
+    failing_in(monkeypatch, lambda method: True)
+    with pytest.raises(FloatingPointError, match="Every method of 4 steps"):
+        tune(budget=500)
+
+
+def test_a_flow_that_cannot_be_sampled_fails_before_the_fit(monkeypatch):
+    failing_in(monkeypatch, lambda method: 1 / 0)
+    monkeypatch.setattr(tuner, "_fit", lambda *_: pytest.fail("The fit began."))
+    with pytest.raises(ZeroDivisionError):
+        tune(budget=500)
 
 
 @pytest.mark.parametrize("steps", [1, 3])

@@ -23,6 +23,7 @@ _FEW_RUNS, _MANY_RUNS, _MOST_RUNS = 12, 24, 64
 class Budget(NamedTuple):
     steps: int
     pieces: Pieces
+    held_out_pieces: Pieces  # Of the same lengths.
     rows: int
     runs: int
 
@@ -45,8 +46,9 @@ def spending(flow: Flow, elements: int, steps: int, calls: int | None) -> Budget
             f"tune fits up to {MOST_STEPS} steps, not {steps}. With more, use rfkern.Multistep()."
         )
     steps = operator.index(steps)
-    pieces = fine_grid(flow, max(_FINE_STEPS, _FINE_STEPS_A_STEP * steps))
-    budget = Budget(steps, pieces, _LEAST_ROWS, 1)
+    fine = max(_FINE_STEPS, _FINE_STEPS_A_STEP * steps)
+    grids = fine_grid(flow, fine), fine_grid(flow, fine, judging=True)
+    budget = Budget(steps, *grids, _LEAST_ROWS, 1)
     if calls is None:
         calls = steps * CALLS_A_STEP["small" if elements <= SMALL_SAMPLE else "large"]
         calls = max(calls, budget._replace(rows=_ENOUGH_ROWS).calls)

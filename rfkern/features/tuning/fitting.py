@@ -40,6 +40,7 @@ def fits(problem: Problem, solution: Solution, family: Family) -> Iterator[Array
     while caution < _MOST_CAUTION:
         near = surrogate.through(best.visits, pairs)
         proposed = descend(near, family, best.parameters, caution, rounds)
+        del near  # The largest thing here, which would otherwise live on beside the next one.
         if np.array_equal(proposed, best.parameters):
             return
         tried, loss = _run(problem, surrogate, family, proposed), Loss.near(best.errors)

@@ -61,26 +61,36 @@ class Solution:
         return weights[0] @ self.states[:, nodes], weights[0] @ self.slopes[:, nodes]
 
 
-def fine_grid(flow: Flow, steps: int) -> Pieces:
-    """About `steps` steps, short in t, in s and in log α/β at once."""
+def fine_grid(flow: Flow, steps: int, judging: bool = False) -> Pieces:
+    """About `steps` steps, short in t, in s and in log α/β at once.
+
+    A fit learns its solutions' own error, and more solutions on the same grid would hide that. So
+    the grid for `judging` has as many steps, at other times: it crowds more toward the ends.
+    """
     start, end, _ = flow.span
     times = np.linspace(start, end, 2001)
     s = np.array([now.progress for now in flow.interpolation.points(times.tolist())])
     # Near the noise, a schedule's network changes as log s does. On CIFAR-10, 48 steps have an
     # error of 0.0013 with these clocks, and of 0.008 with log(s + 0.1).
-    clocks = s, times, np.log((s + 0.02 * (s[0] < 1e-3)) / (1.01 - s))
-    shares = zip((0.2, 0.3, 0.5), clocks, strict=True)
-    clock = sum(share * (c - c[0]) / (c[-1] - c[0]) for share, c in shares)
+    counting = _clock(times, s, 0.02, 1.01)
+    clock = _clock(times, s, 0.002, 1.001) if judging else counting
 
     inside = {t for t in _jumps(flow.reading) if start + 1e-4 < t < end - 1e-4}
     pieces = []
     for low, high in itertools.pairwise([start, *sorted(inside), end]):
         ticks = np.interp([low, high], times, clock)
-        count = max(_STENCIL, round(steps * np.ptp(ticks)))
+        count = max(_STENCIL, round(steps * np.ptp(np.interp([low, high], times, counting))))
         inner = np.interp(np.linspace(ticks[0], ticks[1], count + 1), clock, times)[1:-1].tolist()
         first = low + min(_PAST_A_JUMP, (inner[0] - low) / 2) * (low in inside)
         pieces.append(flow.interpolation.points([first, *inner, high]))
     return pieces
+
+
+def _clock(times: Array, s: Array, before: float, beyond: float) -> Array:
+    """From 0 to 1. The log in it has its poles at s = −`before` and s = `beyond`."""
+    clocks = s, times, np.log((s + before * (s[0] < 1e-3)) / (beyond - s))
+    shares = zip((0.2, 0.3, 0.5), clocks, strict=True)
+    return np.sum([share * (c - c[0]) / (c[-1] - c[0]) for share, c in shares], axis=0)
 
 
 def _jumps(reading: Reading) -> list[float]:

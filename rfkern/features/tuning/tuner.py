@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import math
+import sys
 from collections.abc import Sequence
 
 import torch
@@ -80,9 +82,8 @@ def tune(
             bar.update(count)
 
         with torch.no_grad():
-            fitted = _fit(flow, drawer.draw(plan.rows, spend), plan)
-            held_out = drawer.draw(plan.held_out, spend)
-            method, error, plain = _judge(flow, held_out, plan, fitted, backend)
+            problem, held_out = drawer.draw(plan.rows, spend), drawer.draw(plan.held_out, spend)
+            method, error, plain = _best(flow, problem, held_out, plan, backend)
         bar.total = spent
         bar.set_postfix_str(f"error {error:.3g}, Multistep's {plain:.3g}")
     return dataclasses.replace(method, report=Report(error, plain, plan.held_out, spent))
@@ -94,14 +95,21 @@ def _fit(flow: Flow, problem: Problem, plan: Budget) -> Tuned | None:
     return family.method(found[-1]) if found else None
 
 
-def _judge(
-    flow: Flow, held_out: Problem, plan: Budget, fitted: Tuned | None, backend: str | None
+def _best(
+    flow: Flow, problem: Problem, held_out: Problem, plan: Budget, backend: str | None
 ) -> tuple[Tuned, float, float]:
     """The best method on noises that the fit never saw, its error, and Multistep's."""
-    end = solve(held_out, plan.pieces)[1]
-    grids = [uniform(plan.steps, flow.span.start, flow.span.end)]
-    grids += [] if fitted is None else [fitted.grid]
-    plain = [Tuned(flow.interpolation, grid, None) for grid in grids]
-    methods = plain if fitted is None else [*plain, fitted]
-    errors = [held_out.error(method, end, backend) for method in methods]
-    return methods[errors.index(min(errors))], min(errors), min(errors[: len(plain)])
+    # What can be judged before the fit is, so that a flow that cannot be sampled fails early.
+    end = solve(held_out, plan.held_out_pieces)[1]
+    methods = [Tuned(flow.interpolation, uniform(plan.steps, *flow.span[:2]), None)]
+    errors = [held_out.error(methods[0], end, backend)]
+    if (fitted := _fit(flow, problem, plan)) is not None:
+        methods += [Tuned(flow.interpolation, fitted.grid, None), fitted]
+        errors += [held_out.error(method, end, backend) for method in methods[1:]]
+    if min(errors) == math.inf:
+        raise FloatingPointError(
+            f"Every method of {plan.steps} steps that was tried ended in NaN or infinity. "
+            "Use more steps, or run the network in a wider dtype."
+        )
+    plain = min(*errors[:2], sys.float_info.max)  # JSON has no infinity.
+    return methods[errors.index(min(errors))], min(errors), plain
