@@ -142,3 +142,18 @@ def test_a_caller_on_a_stream_of_its_own():
         torch.cuda._sleep(50_000_000)
         result = engine.submit(start=start.add_(1)).result(PATIENCE).cpu()
     torch.testing.assert_close(result, alone(flow, (8,), start=torch.ones(8)).cpu())
+
+
+@pytest.mark.gpu
+def test_a_sample_that_a_stream_still_reads_is_not_given_to_another_request():
+    flow = rf.Flow(SmallNet().cuda())
+    with rf.Engine(flow, (8,)) as engine, torch.cuda.stream(torch.cuda.Stream()):
+        sample = engine.submit(seed=1).result(PATIENCE)
+        torch.cuda._sleep(2_000_000_000)
+        late = sample.clone()
+        del sample
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            for seed in range(2, 6):
+                engine.submit(seed=seed, steps=1).result(PATIENCE)
+        late = late.cpu()
+    torch.testing.assert_close(late, alone(flow, (8,), seed=1).cpu())

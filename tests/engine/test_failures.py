@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import gc
 import math
+import os
 import threading
 import types
 import weakref
@@ -13,6 +14,7 @@ import torch
 
 import rfkern as rf
 from rfkern.features.engine import ledger
+from rfkern.runtime.rows import RowSpace
 from tests.engine.helpers import PATIENCE, Gated, alone, wavy
 from tests.support import run_python
 
@@ -54,6 +56,7 @@ def assert_serves(engine, **request):
         ({"start": (1, 3)}, TypeError, "A shape is shape="),
         ({"shape": 3}, TypeError, "that of one sample"),
         ({"shape": (0,)}, ValueError, "sizes of 1 or more"),
+        ({"shape": (2**32, 2**32)}, ValueError, "too large"),
         ({"timeout": -1}, ValueError, "timeout must be at least 0"),
     ],
 )
@@ -109,7 +112,11 @@ def test_a_result_that_outgrows_float16_fails():
 
 @pytest.mark.parametrize(
     ("raised", "delivered"),
-    [(KeyError, KeyError), (SystemExit, rf.EngineError), (StopIteration, rf.EngineError)],
+    [(KeyError, KeyError)]
+    + [
+        (odd, RuntimeError)
+        for odd in (SystemExit, StopIteration, concurrent.futures.CancelledError)
+    ],
 )
 def test_an_exception_fails_the_requests_of_that_call_alone(raised, delivered):
     def fragile(x, t, y=None):
@@ -126,6 +133,19 @@ def test_an_exception_fails_the_requests_of_that_call_alone(raised, delivered):
         assert [f.exception(PATIENCE) for f in (waiting, other_group)] == [None] * 2
         assert_serves(engine, cond=good)
         assert engine.healthy
+
+
+@pytest.mark.parametrize("part", ["result", "apart", "gather"])
+def test_running_out_of_memory_between_calls_is_no_fault(part, monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    with engine_of(wavy) as engine:
+        assert_serves(engine)
+        with monkeypatch.context() as patch:
+            patch.setattr(RowSpace, part, exhausted)
+            assert isinstance(engine.submit().exception(PATIENCE), torch.OutOfMemoryError)
+        assert_serves(engine)
 
 
 def test_an_output_of_the_wrong_shape_names_both_shapes():
@@ -253,6 +273,41 @@ def test_closing_with_a_timeout_fails_what_is_left(net):
             assert isinstance(future.exception(PATIENCE), rf.EngineError)
     closer.join()
     assert len(net.calls) == 1
+
+
+@pytest.mark.parametrize("timeout", [math.inf, 1e300, "5", -1])
+def test_an_endless_or_mistyped_timeout_of_close_costs_no_request(timeout):
+    with engine_of(wavy) as engine:
+        future = engine.submit(steps=200)
+        if isinstance(timeout, float):
+            engine.close(timeout)
+        else:
+            with pytest.raises((TypeError, ValueError), match="timeout must be"):
+                engine.close(timeout)
+    assert future.exception(0) is None
+
+
+@pytest.mark.parametrize("raised", [SystemExit, asyncio.CancelledError])
+def test_a_callback_that_raises_harms_no_other_request(net, raised, caplog):
+    def callback(_):
+        raise raised
+
+    with engine_of(net) as engine:
+        with net.held(engine, steps=1) as first:
+            first.add_done_callback(callback)
+        assert_serves(engine)
+    assert raised.__name__ in caplog.text
+
+
+def test_a_forked_child_is_refused_and_not_left_waiting(monkeypatch):
+    with engine_of(wavy) as engine:
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda: -1)
+            assert (engine.ready, engine.healthy) == (False, False)
+            with pytest.raises(rf.EngineError, match="one in each process"):
+                engine.submit()
+            engine.close()
+        assert_serves(engine)
 
 
 def test_a_callback_may_submit_and_close(net):

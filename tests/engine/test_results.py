@@ -222,6 +222,18 @@ def test_tensors_are_copied_at_submit_and_results_own_their_memory():
     assert not future.result().is_inference()
 
 
+@pytest.mark.parametrize("beside", [{}, {"y": torch.ones(1)}], ids=["alone", "beside a tensor"])
+def test_a_caller_may_refill_the_containers_of_its_cond(beside):
+    net = Gated(lambda x, t, gains, y=None: gains[0] * wavy(x, t, y))
+    cond, futures = {"gains": [0.0], **beside}, []
+    with rf.Engine(rf.Flow(net), (3,), check=False) as engine, net.held(engine, cond=cond):
+        for gain in (1.0, 2.0, 3.0):
+            cond["gains"][0] = gain
+            futures.append(engine.submit(seed=1, cond=cond))
+    requests = [{"seed": 1, "cond": {"gains": [gain], **beside}} for gain in (1.0, 2.0, 3.0)]
+    assert_as_alone(rf.Flow(net), (3,), requests, futures)
+
+
 def test_no_seed_follows_torch_manual_seed():
     with rf.Engine(_flow(wavy), (3,)) as engine:
         torch.manual_seed(5)

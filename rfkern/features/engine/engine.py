@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 import weakref
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from ...theory.methods.base import check_method, steps_for
 from ...theory.scalars import checked_number
 from ...theory.steps import Steps
 from ..sampler import NATURAL_EULER
+from .errors import EngineError
 from .intake import checked_counts, make_work, one_start, parse_sample_shape
 from .ledger import Stats
 from .worker import CLOSED, Decode, Options, Worker
@@ -136,9 +138,8 @@ class Engine:
             shape: That of the sample, if it is not the engine's or the start's.
             timeout: Seconds from now, after which the future fails with `DeadlineError`.
         """
-        deadline = math.inf
-        if timeout is not None and timeout != math.inf:
-            deadline = time.monotonic() + checked_number("timeout", timeout)
+        seconds = _seconds(timeout)
+        deadline = math.inf if seconds is None else time.monotonic() + seconds
         given = Varying(seed, cond, guidance, tilt)
         return self._submit(given, self._route(method, steps, start), start, shape, deadline)
 
@@ -158,12 +159,12 @@ class Engine:
 
     def close(self, timeout: float | None = None) -> None:
         """Take no more requests, and finish the rest. Those left after `timeout` seconds fail."""
-        self._worker.close(timeout)
+        self._worker.close(_seconds(timeout))
 
     @property
     def healthy(self) -> bool:
-        """False for good after a fault of the device."""
-        return not self._worker.faulted
+        """False for good after a fault of the device, and in a forked child."""
+        return not (self._worker.faulted or self._worker.forked)
 
     @property
     def ready(self) -> bool:
@@ -192,6 +193,8 @@ class Engine:
         deadline: float,
         warming: bool = False,
     ) -> Future[Tensor]:
+        if self._worker.forked:
+            raise EngineError("An engine does not survive a fork. Make one in each process.")
         ledger = self._worker.ledger
         ledger.check_room()  # Before the work of planning, so that refusing is cheap.
         size = None if shape is None else parse_sample_shape(shape)
@@ -202,3 +205,9 @@ class Engine:
         with torch.no_grad():
             work = make_work(self.flow, route, start, size, self._backend, given, self._options)
         return ledger.add(work.kind, work._replace(warming=warming), deadline)
+
+
+def _seconds(timeout: float | None) -> float | None:
+    if timeout is None or timeout == math.inf:
+        return None
+    return min(checked_number("timeout", timeout), threading.TIMEOUT_MAX)

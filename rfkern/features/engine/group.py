@@ -25,6 +25,7 @@ class Work(NamedTuple):
     dtype: torch.dtype  # Of the result.
     capacity: int  # Of a group of this kind,
     nbytes: int  # and the memory that it takes.
+    stream: torch.cuda.Stream | None  # The caller's, if it is not the engine's.
     warming: bool
 
 
@@ -71,7 +72,7 @@ class Group:
                 space.blank(batch.used, batch.size)
             return self._calls.run(space, batch.size)
         except BaseException as error:
-            self._fail(list(batch.rows), error)
+            self.fail_all(error)
             return None
 
     def _prepare(self) -> None:
@@ -167,6 +168,9 @@ class Group:
         for row, sample in zip(rows, samples, strict=True):
             self.ended.append(Ended(row.owner, sample, flags, row.slot, row.first))
             self.batch.leave(row)
+
+    def fail_all(self, error: BaseException) -> None:
+        self._fail(list(self.batch.rows), error)
 
     def _fail(self, jobs: Sequence[Task], error: BaseException) -> None:
         traceback.clear_frames(error.__traceback__)  # They hold the network's activations.

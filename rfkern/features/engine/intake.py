@@ -1,17 +1,19 @@
 """A request's arguments, checked and copied before they cross to the engine's thread."""
 
+import math
 import numbers
 import operator
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...kernels.contract import ELEMENT_BITS
 from ...runtime.request import Request, Varying, make_request
 from ...runtime.rows import Kind, slot_bytes, tensors_of
 from ...runtime.schedule import Route
-from ...theory.cond import map_leaves
+from ...theory.cond import children, rebuilt
 from ...theory.devices import moved
 from ...theory.flow import Flow
 from ...theory.networks import check_state, state_dtype
@@ -38,6 +40,8 @@ def parse_sample_shape(shape: Sequence[int]) -> torch.Size:
         ) from None
     if any(n < 1 for n in size):
         raise ValueError(f"shape must have sizes of 1 or more, not {tuple(size)}.")
+    if math.prod(size) >= 2**ELEMENT_BITS:
+        raise ValueError(f"shape {tuple(size)} is too large for one sample.")
     return size
 
 
@@ -68,10 +72,9 @@ def make_work(
     options: Options,
 ) -> Work:
     device = options.device
-    own = partial(map_leaves, partial(_own, device))
-    start = own(start, "start")
+    start = _own(start, device, "start")
     seed = given.seed.clone() if isinstance(given.seed, Tensor) else given.seed
-    given = given._replace(seed=seed, cond=own(given.cond))
+    given = given._replace(seed=seed, cond=_own(given.cond, device, "cond"))
     request = make_request(flow, route, start, torch.Size([1, *shape]), backend, given)
     if request.layout.device != device:
         raise ValueError(
@@ -89,27 +92,31 @@ def make_work(
             f"and max_bytes is {options.max_bytes:,}."
         )
     capacity = min(options.max_batch, options.max_bytes // each)
-    if device.type == "cuda":
-        _hand_over(request, device)
+    stream = _hand_over(request, device) if device.type == "cuda" else None
     decoded = options.decode is not None
     dtype = request.layout.dtype if start is None or decoded else start.dtype
-    return Work(request, kind, dtype, capacity, max(2, capacity) * each, warming=False)
+    return Work(request, kind, dtype, capacity, max(2, capacity) * each, stream, warming=False)
 
 
-def _own(device: torch.device, leaf: object, path: str) -> object:
-    if not isinstance(leaf, Tensor):
-        return leaf
-    if leaf.layout != torch.strided or leaf.is_nested:
-        raise TypeError(f"{path} must be a dense tensor, to be batched with other requests.")
-    return leaf.clone() if leaf.device == device else moved(leaf, device)
+def _own(tree: Any, device: torch.device, path: str) -> Any:
+    """A copy of the containers too: a caller may fill the same dict for its next request."""
+    if isinstance(tree, Tensor):
+        if tree.layout != torch.strided or tree.is_nested:
+            raise TypeError(f"{path} must be a dense tensor, to be batched with other requests.")
+        return tree.clone() if tree.device == device else moved(tree, device)
+    if tree is None or (held := children(tree)) is None:
+        return tree
+    return rebuilt(tree, {key: _own(it, device, f"{path}[{key!r}]") for key, it in held.items()})
 
 
-def _hand_over(request: Request, device: torch.device) -> None:
-    """The engine reads on the default stream what the caller made on its own."""
+def _hand_over(request: Request, device: torch.device) -> torch.cuda.Stream | None:
+    """The engine reads on the default stream what the caller made on its own, which is returned."""
     ours, theirs = torch.cuda.default_stream(device), torch.cuda.current_stream(device)
-    if ours != theirs:
-        ours.wait_stream(theirs)
-        held = request.start, request.seed, request.scale, request.target, request.conds
-        for tensor in tensors_of(held):
-            if tensor.is_cuda:
-                tensor.record_stream(ours)
+    if ours == theirs:
+        return None
+    ours.wait_stream(theirs)
+    held = request.start, request.seed, request.scale, request.target, request.conds
+    for tensor in tensors_of(held):
+        if tensor.is_cuda:
+            tensor.record_stream(ours)
+    return theirs

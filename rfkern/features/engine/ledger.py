@@ -1,6 +1,7 @@
 """Every request that has no outcome yet. All that threads share is here, under one lock."""
 
 import itertools
+import logging
 import math
 import threading
 import time
@@ -176,8 +177,12 @@ class Ledger(Generic[Work]):
                 self._withdrawn.append(job)
             wanted = job.future.set_running_or_notify_cancel()
             self._outcomes[outcome if wanted else "cancelled"] += 1
-        if wanted:  # The caller's callbacks run here, outside the lock.
+        if not wanted:
+            return
+        try:  # The caller's callbacks run here, outside the lock.
             (job.future.set_result if outcome == "completed" else job.future.set_exception)(value)
+        except BaseException:  # A future logs only an Exception, and not SystemExit.
+            logging.getLogger("rfkern").exception("A future's callback raised.")
 
     def _dequeue(self, job: Job[Work]) -> bool:
         queue = self._queues.get(job.kind, {})

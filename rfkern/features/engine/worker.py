@@ -3,10 +3,12 @@
 import atexit
 import contextlib
 import logging
+import os
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -18,7 +20,6 @@ from ...runtime.rows import Mark, check_slot
 from ...runtime.runner import Compile
 from ...runtime.sized import SizedCalls
 from ...theory.flow import Flow
-from .errors import EngineError
 from .group import Ended, Group, Task, Work
 from .groups import Groups
 from .independence import check_rows_apart
@@ -50,7 +51,7 @@ class Worker:
         self._unchecked = options.check and options.max_batch > 1
         self._queued: deque[tuple[Mark, list[Ended]]] = deque()  # Turns that the device may be in.
         self._call_count = self._row_count = self._padding = 0
-        self.faulted = False
+        self.faulted, self._process = False, os.getpid()
         # A daemon, since Python joins other threads before it runs the exit functions.
         self._thread = threading.Thread(target=self._main, name="rfkern engine", daemon=True)
         atexit.register(self._close_at_exit)
@@ -66,7 +67,14 @@ class Worker:
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child process, which has no such thread."""
+        return os.getpid() != self._process
+
     def close(self, timeout: float | None) -> None:
+        if self.forked:  # The ledger's lock may have been held at the fork.
+            return
         self.ledger.refuse(CLOSED)
         if self.is_current:  # In a future's callback. The thread ends when it has drained.
             return
@@ -126,14 +134,17 @@ class Worker:
             if self._queued:  # The host stays one call ahead: more would delay those that join.
                 self._queued[-1][0].wait()
         self._sweep()
-        group.release(output)
-        if jobs := self._groups.admissions(group):
-            group.admit(jobs)
-        if output is not None or jobs:
-            group.advance(output)
-            if group.ended or self._device.type == "cuda":
-                self._queued.append((Mark(self._device), group.ended))
-                group.ended = []
+        try:
+            group.release(output)
+            if jobs := self._groups.admissions(group):
+                group.admit(jobs)
+            if output is not None or jobs:
+                group.advance(output)
+        except torch.OutOfMemoryError as error:  # It passes, as callers let go of their samples.
+            group.fail_all(error)
+        if group.ended or (batch.rows and self._device.type == "cuda"):
+            self._queued.append((Mark(self._device), group.ended))
+            group.ended = []
         del output
         if group.failed:
             failed, group.failed = group.failed, []
@@ -155,7 +166,13 @@ class Worker:
                 self._decode(self._options.decode, good)
             else:
                 for end in good:
-                    self.ledger.complete(end.job, end.sample)
+                    self._deliver(end.job, end.sample)
+
+    def _deliver(self, job: Task, sample: Tensor) -> None:
+        if job.work.stream is not None and sample.is_cuda:
+            # Or its memory could take another's sample while the caller's stream still reads it.
+            sample.record_stream(job.work.stream)
+        self.ledger.complete(job, sample)
 
     def _is_finite(self, end: Ended) -> bool:
         try:
@@ -177,7 +194,7 @@ class Worker:
             return
         for end, sample, good in zip(ended, samples, finite, strict=True):
             if good:
-                self.ledger.complete(end.job, sample)
+                self._deliver(end.job, sample)
             else:
                 self.ledger.fail(end.job, NonFiniteError("decode returned NaN or infinity."))
 
@@ -204,9 +221,9 @@ def _check_decoded(decoded: object, rows: int) -> None:
 
 
 def _deliverable(error: BaseException) -> BaseException:
-    """SystemExit would end the caller, and asyncio cannot carry a StopIteration."""
-    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+    """SystemExit would end the caller, and asyncio has its own uses for the other two."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration | CancelledError):
         return error
-    wrapped = EngineError(f"The model raised {type(error).__name__}.")
+    wrapped = RuntimeError(f"The model raised {type(error).__name__}.")
     wrapped.__cause__ = error
     return wrapped
