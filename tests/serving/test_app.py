@@ -1,7 +1,10 @@
 import contextlib
+import dataclasses
 import io
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,7 +12,7 @@ import torch
 from PIL import Image
 
 import rfkern as rf
-from tests.engine.helpers import Gated, alone, wavy
+from tests.engine.helpers import PATIENCE, Gated, alone, wavy
 from tests.serving import models
 
 serving = pytest.importorskip("rfkern.serving", exc_type=ImportError)
@@ -108,7 +111,7 @@ def test_only_the_shapes_on_offer_are_served():
         ('{"format": "png"}', "grey or RGB"),
         ('{"guidance": 2}', "guidance: Extra inputs"),
         ('{"\\ud800": 2}', "unicode"),
-        ("{count: 1}", "not JSON"),
+        ("{count: 1}", "not JSON: Expecting property name enclosed in double quotes (character 2)"),
     ],
 )
 def test_a_bad_request_is_told_what_is_wrong(body, words):
@@ -155,6 +158,27 @@ def test_a_full_queue_answers_429_and_keeps_no_part_of_the_request():
     assert metrics['rfkern_samples_total{outcome="refused"}'] == 1
 
 
+@pytest.mark.parametrize(
+    "body", [{"steps": 101}, {"tilt": {"target": [0, 0], "eta": 1}}], ids=["steps", "tilt"]
+)
+def test_a_long_plan_does_not_hold_up_the_probes(body):
+    planning, probed = threading.Event(), threading.Event()
+
+    @dataclasses.dataclass(frozen=True)
+    class Slow(rf.NaturalEuler):
+        def step(self, *arguments):
+            planning.set()
+            assert probed.wait(PATIENCE)
+            return super().step(*arguments)
+
+    with served(methods={"slow": Slow()}) as http, ThreadPoolExecutor() as pool:
+        response = pool.submit(http.post, "/sample", json=body | {"method": "slow"})
+        assert planning.wait(PATIENCE)
+        assert http.get("/healthz").status_code == 200
+        probed.set()
+        assert response.result().status_code == 200
+
+
 def test_a_timeout_answers_408():
     with served(models.slow()) as http:
         assert http.post("/sample", json={"steps": 1000, "timeout": 1e-3}).status_code == 408
@@ -178,7 +202,8 @@ def test_a_client_that_hangs_up_frees_its_rows(listening, until):
 
 
 @pytest.mark.parametrize(
-    ("error", "status", "health"), [(KeyError, 500, 200), (torch.AcceleratorError, 503, 503)]
+    ("error", "status", "health"),
+    [(KeyError, 500, 200), (StopIteration, 500, 200), (torch.AcceleratorError, 503, 503)],
 )
 def test_a_failing_model_is_logged_and_not_quoted(error, status, health, caplog):
     def net(x, t):
@@ -193,6 +218,12 @@ def test_a_failing_model_is_logged_and_not_quoted(error, status, health, caplog)
     assert response.status_code == status
     assert "prompt" not in response.text
     assert "prompt" in caplog.text
+
+
+def test_a_probe_may_ask_with_head_and_no_token():
+    with served(token=TOKEN) as http:
+        statuses = [http.head(path).status_code for path in ("/healthz", "/readyz", "/metrics")]
+    assert statuses == [200, 200, 401]
 
 
 def test_a_closed_engine_is_healthy_but_not_ready():

@@ -22,6 +22,8 @@ from .schema import Problem, Samples, arguments_of, request_model, shapes_of
 
 # Past this many elements, encoding would hold up the other connections.
 _ENCODED_IN_LOOP = 2**14
+# So would planning past this many steps: 1,000 of RK4 with a new tilt took 1.2 seconds.
+_PLANNED_IN_LOOP = 100
 
 _PROBLEMS = {
     400: "The body cannot be read.",
@@ -84,8 +86,14 @@ def _add_sampling(app: FastAPI, engine: Engine, api: Api) -> None:
         try:
             arguments = arguments_of(body, engine, api)
             seed = arguments.pop("seed")
-            for number in range(vars(body)["count"]):
-                futures.append(engine.submit(seed=seed + number, **arguments))
+            submitting = (
+                engine.submit(seed=seed + number, **arguments)
+                for number in range(vars(body)["count"])
+            )
+            if _may_plan_long(arguments):
+                await asyncio.to_thread(futures.extend, submitting)
+            else:
+                futures.extend(submitting)
         except (ValueError, TypeError) as error:
             return problem(422, str(error))
         except ArithmeticError:
@@ -99,6 +107,13 @@ def _add_sampling(app: FastAPI, engine: Engine, api: Api) -> None:
         finally:
             for future in futures:
                 future.cancel()
+
+
+def _may_plan_long(arguments: dict[str, Any]) -> bool:
+    steps = arguments.get("steps", 0)
+    return (
+        "tilt" in arguments or (steps if isinstance(steps, int) else len(steps)) > _PLANNED_IN_LOOP
+    )
 
 
 async def _respond(
@@ -148,7 +163,7 @@ async def _invalid(_: Request, error: Exception) -> Response:
         return ".".join(map(str, kept))[:80] or "body"
 
     found = [
-        "The body is not JSON"
+        f"The body is not JSON: {one['ctx']['error']} (character {one['loc'][1] + 1})"
         if one["type"] == "json_invalid"
         else f"{place(one['loc'])}: {one['msg']}"
         for one in error.errors()[:4]
@@ -160,11 +175,13 @@ def _add_monitoring(app: FastAPI, engine: Engine, api: Api, metrics: Metrics) ->
     def state(good: bool) -> Response:
         return problem(200, "ok") if good else problem(503, _PROBLEMS[503])
 
+    @app.head("/healthz", include_in_schema=False)  # As `curl -I` and `wget --spider` ask.
     @app.get("/healthz", responses=_documented(503))
     async def health() -> Response:
         """503 after a fault of the device: restart the process."""
         return state(engine.healthy)
 
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", responses=_documented(503))
     async def readiness() -> Response:
         """200 while the engine takes requests."""

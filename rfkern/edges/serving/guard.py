@@ -19,7 +19,8 @@ class Guard:
         self._app, self._api = app, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or (scope["method"] == "GET" and scope["path"].endswith(_OPEN)):
+        reading = scope.get("method") in ("GET", "HEAD")
+        if scope["type"] != "http" or (reading and scope["path"].endswith(_OPEN)):
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         outcome = self._refusal(scope, headers) or await self._read(headers, receive)
