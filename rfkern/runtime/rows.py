@@ -38,9 +38,10 @@ class Kind(NamedTuple):
 
     @classmethod
     def of(cls, request: Request) -> "Kind":
-        flatten(request)  # Refuses a leaf whose contents cannot be compared.
+        if cond := all_branches(request):
+            flatten(request)  # Refuses a leaf whose contents cannot be compared.
         layout, planes = request.layout, max(_PLANES, request.schedule.plan.planes)
-        return cls(layout.shape[1:], layout.dtype, planes, _outline(all_branches(request)))
+        return cls(layout.shape[1:], layout.dtype, planes, _outline(cond) if cond else None)
 
 
 def all_branches(request: Request) -> Cond:
@@ -104,6 +105,7 @@ class RowSpace:
         self._bound: dict[int, tuple[Step, Tensor]] = {}
         self._seeds, self._scales = space.seeds.split(1), space.scales.split(1)
         self._flags, self._sides = space.failure.split(1), self.side.split(1)
+        self._samples = self.side.unbind()
         self._cond = self.arguments(rows)[2]  # The example's own tensors need not be kept.
         self.gather(np.zeros(1, np.int64))  # A dtype that torch cannot gather fails here.
 
@@ -196,7 +198,8 @@ class RowSpace:
 
     def result(self, slot: int, first: int, request: Request, dtype: torch.dtype) -> Tensor:
         """The finished sample, in memory of its own."""
-        sample = self.side[slot].to(dtype, copy=True)
+        sample = self._samples[slot]
+        sample = sample.clone() if sample.dtype == dtype else sample.to(dtype)
         if dtype == torch.float16:  # The kernel checked it before this cast.
             last = first + len(request.schedule.plan.stages) - 1
             overflow = last << ELEMENT_BITS | slot * self._width
@@ -208,7 +211,7 @@ class RowSpace:
         """Each slot's failure flag, on the host once the work queued so far is done."""
         failure = self._space.failure
         if not failure.is_cuda:
-            return failure.to("cpu", copy=True)
+            return failure.clone()
         pinned = torch.empty_like(failure, device="cpu", pin_memory=True)
         return pinned.copy_(failure, non_blocking=True)
 

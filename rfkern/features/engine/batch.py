@@ -51,8 +51,9 @@ class Batch(Generic[Owner]):
         self._places = np.zeros((capacity, ROW_WORDS), np.int64)
         self._places[:, SLOT] = range(capacity)
         self._branches = np.zeros(capacity, np.int64)
-        self._from_host: list[int] = []
-        self._moved = self._settled = False
+        self._from_host: set[int] = set()
+        self._moved = False
+        self._unsettled: Indices | None = None  # The last turn's row table, if rows moved in it.
 
     @property
     def room(self) -> int:
@@ -74,8 +75,7 @@ class Batch(Generic[Owner]):
                 del self._due[row.due]
         self._free.append(row.slot)
         self._branches[row.slot], self._moved = 0, True
-        if row.slot in self._from_host:
-            self._from_host.remove(row.slot)
+        self._from_host.discard(row.slot)
 
     def due(self) -> Collection[Row[Owner]]:
         return self._due.pop(self._turn, ())
@@ -96,7 +96,7 @@ class Batch(Generic[Owner]):
     def aside(self, rows: Sequence[Row[Owner]]) -> Indices:
         """The row table that hands these rows to the host, each at its slot."""
         slots = [row.slot for row in rows]
-        table = self._places[slots]
+        table = self._places.take(slots, axis=0)
         table[:, FIRST] += self._turn
         table[:, DEST] = slots
         for slot in slots:
@@ -106,16 +106,15 @@ class Batch(Generic[Owner]):
 
     def _read_from_host(self, slot: int) -> None:
         self._places[slot, SOURCE] = slot
-        if slot not in self._from_host:
-            self._from_host.append(slot)
+        self._from_host.add(slot)
 
     def pack(self) -> Packing | int:
         """End the turn. A number says that the last row table serves, that many stages on."""
         turn, self._turn = self._turn, self._turn + 1
-        if self._settled and not self._moved:
-            return turn - self._packed_at
+        if not self._moved:
+            return self._repeat(turn)
         live = self._branches.nonzero()[0]
-        table = self._places[live]
+        table = self._places.take(live, axis=0)
         table[:, FIRST] += turn
         table[:, DEST] = np.arange(len(live))
         order = live * self._per_slot
@@ -127,14 +126,23 @@ class Batch(Generic[Owner]):
         self.used = len(order)
         self.size = self.used and self.sizes[bisect.bisect_left(self.sizes, self.used)]
 
-        entering = table[:0]
+        self._unsettled, entering = table, table[:0]
         if self._from_host:
-            from_host, self._from_host = np.isin(live, self._from_host), []
+            from_host = np.zeros(len(live), bool)
+            from_host[live.searchsorted(list(self._from_host))] = True
+            self._from_host.clear()
             table, entering = table[~from_host], table[from_host]
-        # After a move the sources differ from the destinations, so the next turn packs once more.
-        moved, self._moved, self._settled = self._moved, False, not self._moved
-        self._packed_at = turn
-        return Packing(table, entering, order if moved else None)
+        self._moved, self._packed_at = False, turn
+        return Packing(table, entering, order)
+
+    def _repeat(self, turn: int) -> Packing | int:
+        """After a move the sources differ from the destinations, so one more table is needed."""
+        if self._unsettled is None:
+            return turn - self._packed_at
+        table, self._unsettled, self._packed_at = self._unsettled.copy(), None, turn
+        table[:, FIRST] += 1
+        table[:, SOURCE : SOURCE_NULL + 1] = table[:, DEST : DEST_NULL + 1]
+        return Packing(table, table[:0], None)
 
 
 class Shelf:

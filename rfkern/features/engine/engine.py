@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from ...kernels.backends import backend_for
@@ -202,9 +201,8 @@ class Engine:
             start = one_start(start, size, len(self.shape))
             size = start.shape[1:]
         size = self.shape if size is None else size
-        with torch.no_grad():
-            work = make_work(self.flow, route, start, size, self._backend, given, self._options)
-        return ledger.add(work.kind, work._replace(warming=warming), deadline)
+        work = make_work(self.flow, route, start, size, self._backend, given, self._options)
+        return ledger.add(work.kind, work._replace(warming=True) if warming else work, deadline)
 
 
 def _seconds(timeout: float | None) -> float | None:

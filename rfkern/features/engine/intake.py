@@ -72,9 +72,12 @@ def make_work(
     options: Options,
 ) -> Work:
     device = options.device
-    start = _own(start, device, "start")
-    seed = given.seed.clone() if isinstance(given.seed, Tensor) else given.seed
-    given = given._replace(seed=seed, cond=_own(given.cond, device, "cond"))
+    if start is not None:
+        start = _own(start, device, "start")
+    if given.cond is not None:
+        given = given._replace(cond=_own(given.cond, device, "cond"))
+    if isinstance(given.seed, Tensor):
+        given = given._replace(seed=given.seed.clone())
     request = make_request(flow, route, start, torch.Size([1, *shape]), backend, given)
     if request.layout.device != device:
         raise ValueError(
@@ -103,8 +106,9 @@ def _own(tree: Any, device: torch.device, path: str) -> Any:
     if isinstance(tree, Tensor):
         if tree.layout != torch.strided or tree.is_nested:
             raise TypeError(f"{path} must be a dense tensor, to be batched with other requests.")
+        tree = tree.detach() if tree.requires_grad else tree
         return tree.clone() if tree.device == device else moved(tree, device)
-    if tree is None or (held := children(tree)) is None:
+    if (held := children(tree)) is None:
         return tree
     return rebuilt(tree, {key: _own(it, device, f"{path}[{key!r}]") for key, it in held.items()})
 

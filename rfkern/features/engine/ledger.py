@@ -52,7 +52,8 @@ class Ledger(Generic[Work]):
 
     def __init__(self, most_waiting: int) -> None:
         self._most_waiting = most_waiting
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Entered directly, since a Condition does so in Python.
+        self._changed = threading.Condition(self._lock)
         self._open: dict[int, Job[Work]] = {}
         self._queues: dict[Hashable, dict[int, Job[Work]]] = {}
         self._withdrawn: list[Job[Work]] = []
@@ -66,13 +67,13 @@ class Ledger(Generic[Work]):
         return self._refusal is None
 
     def counts(self) -> dict[str, int]:
-        with self._changed:
+        with self._lock:
             running = len(self._open) - self._waiting
             return {"waiting": self._waiting, "running": running, **self._outcomes}
 
     def check_room(self) -> None:
         """Raise if a request would be refused."""
-        with self._changed:
+        with self._lock:
             if self._refusal is not None:
                 raise EngineError(self._refusal[0]) from self._refusal[1]
             if self._waiting >= self._most_waiting:
@@ -83,7 +84,7 @@ class Ledger(Generic[Work]):
                 )
 
     def add(self, kind: Hashable, work: Work, deadline: float) -> Future[Any]:
-        with self._changed:
+        with self._lock:
             self.check_room()
             job = Job(self.issued, kind, work, deadline)
             job.future.add_done_callback(partial(self._on_done, job.number))
@@ -97,29 +98,30 @@ class Ledger(Generic[Work]):
         """Block until a job is open. False once none is, and none will be."""
         if self._open:
             return True
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self._open or self._withdrawn or not self.accepting)
             return bool(self._open or self._withdrawn)
 
     def oldest(self, kind: Hashable) -> float:
         """The number of the first job of this kind that waits."""
-        with self._changed:
+        with self._lock:
             return next(iter(self._queues.get(kind, ())), math.inf)
 
     def first_outside(self, kinds: Container[Hashable]) -> Job[Work] | None:
         """The first job that waits, of those of any other kind."""
         if not self._waiting:
             return None
-        with self._changed:
-            others = (queue for kind, queue in self._queues.items() if kind not in kinds)
+        with self._lock:
+            if not (others := [queue for kind, queue in self._queues.items() if kind not in kinds]):
+                return None
             heads = (next(iter(queue.values())) for queue in others)
-            return min(heads, key=lambda job: job.number, default=None)
+            return min(heads, key=lambda job: job.number)
 
     def take(self, kind: Hashable, most: int, before: float) -> list[Job[Work]]:
         """The first jobs of this kind with a number below `before`. They now count as running."""
         if not (most and self._waiting):
             return []
-        with self._changed:
+        with self._lock:
             first = itertools.islice(self._queues.get(kind, {}).values(), most)
             jobs = [job for job in first if job.number < before]
             for job in jobs:
@@ -129,7 +131,7 @@ class Ledger(Generic[Work]):
     def sweep(self) -> list[Job[Work]]:
         """Fail what is past its deadline. Returns the running jobs that nobody waits for now."""
         if self._soonest <= (now := time.monotonic()):
-            with self._changed:
+            with self._lock:
                 late = [job for job in self._open.values() if job.deadline <= now]
                 later = (job.deadline for job in self._open.values() if job.deadline > now)
                 self._soonest = min(later, default=math.inf)
@@ -138,7 +140,7 @@ class Ledger(Generic[Work]):
                 self._settle(job.number, "expired", error, withdrawn=True)
         if not self._withdrawn:
             return []
-        with self._changed:
+        with self._lock:
             withdrawn, self._withdrawn = self._withdrawn, []
             return withdrawn
 
@@ -150,7 +152,7 @@ class Ledger(Generic[Work]):
 
     def refuse(self, reason: str, cause: BaseException | None = None) -> None:
         """Take no more jobs."""
-        with self._changed:
+        with self._lock:
             if self._refusal is None or cause is not None:
                 self._refusal = reason, cause
             self._changed.notify()
@@ -158,7 +160,7 @@ class Ledger(Generic[Work]):
     def abandon(self, reason: str, cause: BaseException | None = None) -> None:
         """Take no more jobs, and fail those that are open."""
         self.refuse(reason, cause)
-        with self._changed:
+        with self._lock:
             numbers = list(self._open)
         for number in numbers:
             error = EngineError(reason)
@@ -170,7 +172,7 @@ class Ledger(Generic[Work]):
             self._settle(number, "cancelled", None, withdrawn=True)
 
     def _settle(self, number: int, outcome: str, value: Any, withdrawn: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             if (job := self._open.pop(number, None)) is None:
                 return
             if not (self._waiting and self._dequeue(job)) and withdrawn:
