@@ -184,6 +184,17 @@ def test_a_timeout_answers_408():
         assert http.post("/sample", json={"steps": 1000, "timeout": 1e-3}).status_code == 408
 
 
+@pytest.mark.parametrize(("timeout", "status"), [(0.01, b"408"), (600, b"503")])
+def test_a_body_that_stalls_is_answered_at_the_timeout_or_the_close(timeout, status, listening):
+    with rf.Engine(FLOW, (2,)) as engine:
+        app = serving.create_app(engine, serving.Api(timeout=timeout))
+        with listening(app) as port, socket.create_connection(("127.0.0.1", port), PATIENCE) as out:
+            out.sendall(b"POST /sample HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\n{")
+            if status == b"503":
+                engine.close()
+            assert out.recv(99).split()[1] == status
+
+
 def test_a_client_that_hangs_up_frees_its_rows(listening, until):
     net, body = Gated(wavy), json.dumps({"count": 4, "steps": 1000})
     with (

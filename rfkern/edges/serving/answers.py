@@ -16,6 +16,7 @@ MEDIA_TYPES = {
     "safetensors": "application/octet-stream",
     "png": "image/png",
 }
+UNAVAILABLE = "The server is stopping, or its device has failed."
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...features.engine import DeadlineError, Engine, EngineError, QueueFullError
 from ...runtime.failure import NonFiniteError
 from ...version import __version__
-from .answers import MEDIA_TYPES, answer, problem
+from .answers import MEDIA_TYPES, UNAVAILABLE, answer, problem
 from .api import Api
 from .guard import Guard, hung_up
 from .metrics import Measure, Metrics
@@ -34,7 +34,7 @@ _PROBLEMS = {
     422: "The request is not valid, or its sample is not finite.",
     429: "The queue is full. Try again later.",
     500: "The model failed.",
-    503: "The server is stopping, or its device has failed.",
+    503: UNAVAILABLE,
 }
 
 
@@ -51,7 +51,7 @@ def create_app(engine: Engine, api: Api | None = None) -> FastAPI:
 
     app = FastAPI(title="rfkern", version=__version__, redoc_url=None)
     app.state.engine, metrics = engine, Metrics(engine)
-    app.add_middleware(Guard, api=api)
+    app.add_middleware(Guard, engine=engine, api=api)
     app.add_middleware(Measure, metrics=metrics)
     app.add_exception_handler(RequestValidationError, _invalid)
     _add_sampling(app, engine, api)
@@ -148,7 +148,7 @@ def _failure(error: Exception) -> Response:
     if isinstance(error, NonFiniteError):
         return problem(422, f"A sample is not finite: {error}")
     if isinstance(error, EngineError):
-        return problem(503, _PROBLEMS[503])
+        return problem(503, UNAVAILABLE)
     # Its message may tell of the other requests in that call.
     logging.getLogger("rfkern").error("The model failed.", exc_info=error)
     return problem(500, "The model failed. The server's log has the cause.")
@@ -173,7 +173,7 @@ async def _invalid(_: Request, error: Exception) -> Response:
 
 def _add_monitoring(app: FastAPI, engine: Engine, api: Api, metrics: Metrics) -> None:
     def state(good: bool) -> Response:
-        return problem(200, "ok") if good else problem(503, _PROBLEMS[503])
+        return problem(200, "ok") if good else problem(503, UNAVAILABLE)
 
     @app.head("/healthz", include_in_schema=False)  # As `curl -I` and `wget --spider` ask.
     @app.get("/healthz", responses=_documented(503))

@@ -1,22 +1,29 @@
 """Decides who is served, and bounds a body before anything parses it."""
 
+import asyncio
+import contextlib
 import hmac
 import re
+import time
 
 from fastapi import Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from .answers import MEDIA_TYPES, problem
+from ...features.engine import Engine
+from .answers import MEDIA_TYPES, UNAVAILABLE, problem
 from .api import Api, address_of, is_loopback
 
 # Probes and browsers send no token. None of these tells anything of a request.
 _OPEN = "/healthz", "/readyz", "/docs", "/openapi.json"
 
+# How often to ask, while a body is late, whether it is still worth waiting for.
+_SECONDS_BETWEEN_LOOKS = 0.25
+
 
 class Guard:
-    def __init__(self, app: ASGIApp, api: Api) -> None:
-        self._app, self._api = app, api
+    def __init__(self, app: ASGIApp, engine: Engine, api: Api) -> None:
+        self._app, self._engine, self._api = app, engine, api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reading = scope.get("method") in ("GET", "HEAD")
@@ -55,14 +62,28 @@ class Guard:
         most, body = self._api.max_body, bytearray()
         declared = headers.get("content-length", "")
         size = float(declared) if declared.isdecimal() else 0
+        deadline = time.monotonic() + self._api.timeout
         while max(size, len(body)) <= most:
-            message = await receive()
+            message = await self._next(receive, deadline)
+            if isinstance(message, Response):
+                return message
             if message["type"] == "http.disconnect":
                 return hung_up()
             body += message.get("body", b"")
             if not message.get("more_body") and len(body) <= most:
                 return bytes(body)
         return problem(413, f"The body is larger than this server's limit of {most:,} bytes.")
+
+    async def _next(self, receive: Receive, deadline: float) -> Message | Response:
+        """A body that stalls must not hold its connection for ever, nor hold up a shutdown."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_BETWEEN_LOOKS):
+                    return await receive()
+            if not self._engine.ready:
+                return problem(503, UNAVAILABLE)
+            if time.monotonic() > deadline:
+                return problem(408, "The body did not arrive within the server's timeout.")
 
 
 def hung_up() -> Response:
