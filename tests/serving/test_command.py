@@ -85,6 +85,18 @@ def test_any_other_address_needs_a_token(host, monkeypatch):
         run("--host", host)
 
 
+@pytest.mark.parametrize("name", ["parts/own_vae.py:decode", "own_decoder:decode"])
+def test_a_decoder_is_found_where_a_model_is(name, tmp_path, monkeypatch):
+    (tmp_path / "parts").mkdir()
+    for file in ("parts/own_vae.py", "own_decoder.py"):
+        (tmp_path / file).write_text("def decode(x): return 2 * x")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
+    assert serve_command._decoder(name)(3) == 6
+    with pytest.raises(ValueError, match="--decode absent:decode: No module"):
+        serve_command._decoder("absent:decode")
+
+
 def test_an_empty_token_is_no_token(monkeypatch):
     monkeypatch.setenv("RFKERN_TOKEN", "")
     with pytest.raises(ValueError, match="16 or more"):
