@@ -5,12 +5,13 @@ import os
 import pkgutil
 import re
 import sys
+from typing import Any
 
 import torch
 
 from ..theory.flow import Flow
 from ..theory.mixture import GaussianMixture
-from .diffusers.loading import load_unconditional_flow as load_flow
+from .diffusers.loading import load_unconditional_flow
 
 
 def ring_of_gaussians() -> GaussianMixture:
@@ -38,16 +39,21 @@ def load_model(model: str | None, dtype: torch.dtype | None, device: torch.devic
             f"MODEL {model!r} is not a folder, a hub name such as google/ddpm-cifar10-32, "
             "or package.module:function."
         )
-    return load_flow(model, dtype=dtype, device=device)
+    return load_unconditional_flow(model, dtype=dtype, device=device)
 
 
-def _call(name: str) -> Flow:
+def imported(name: str, argument: str) -> Any:
+    """What `package.module:object` or `folder/file.py:object` names."""
     folder, module = os.path.split(os.path.expanduser(name))
     sys.path.append(os.path.abspath(folder))  # `python -m rfkern` would look in "." too.
     try:
-        function = pkgutil.resolve_name(re.sub(r"\.py:", ":", module))
-    except AttributeError as error:
-        raise ValueError(f"MODEL {name}: {error}.") from error
+        return pkgutil.resolve_name(module.replace(".py:", ":"))
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(f"{argument} {name}: {error}.") from error
+
+
+def _call(name: str) -> Flow:
+    function = imported(name, "MODEL")
     flow = function() if callable(function) else function
     if not isinstance(flow, Flow):
         raise TypeError(f"{name} must return an rfkern.Flow, not {type(flow).__name__}.")

@@ -2,11 +2,8 @@
 
 import argparse
 import os
-import pkgutil
-import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ..features.engine import Engine
 from ..runtime.runner import Compile
@@ -20,6 +17,7 @@ from .arguments import (
     shape,
 )
 from .extras import needs_extra
+from .models import imported
 from .serving.api import Api, Floats, Labels
 
 _COMPILE: dict[str, Compile] = {"no": False, "graph": "graph", "yes": True}
@@ -112,19 +110,9 @@ def _token(file: Path | None) -> str | None:
     return None if token is None else token.strip()
 
 
-def _decoder(name: str) -> Any:
-    """Found as MODEL is: in a file's own folder, or in the current one."""
-    folder, module = os.path.split(os.path.expanduser(name))
-    sys.path.append(os.path.abspath(folder))
-    try:
-        return pkgutil.resolve_name(module.replace(".py:", ":"))
-    except (AttributeError, ImportError, ValueError) as error:
-        raise ValueError(f"--decode {name}: {error}.") from error
-
-
 def _engine(arguments: argparse.Namespace, api: Api) -> Engine:
     (flow, one), (method, steps) = flow_and_shape(arguments), method_and_steps(arguments)
-    decode = None if arguments.decode is None else _decoder(arguments.decode)
+    decode = None if arguments.decode is None else imported(arguments.decode, "--decode")
     try:
         return Engine(
             flow,
