@@ -160,7 +160,7 @@ def _require(holds: Tensor, rule: str) -> None:
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Some distances subtract nearly equal values, which in half precision leaves only rounding."""
-    if not torch.amp.is_autocast_available(device.type):
+    if not (torch.compiler.is_compiling() or torch.amp.is_autocast_available(device.type)):
         return contextlib.nullcontext()
     return torch.autocast(device.type, enabled=False)
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..theory.interpolations import Point
 from ..theory.methods import MethodFlow
+from ..theory.methods.base import check_free_of_grid
 from ..theory.readings import Oracle, velocity
 from .trace import Brief
 
@@ -58,6 +59,7 @@ class _AtRest(MethodFlow[Tensor]):
 
 
 def quadrature(brief: Brief) -> Quadrature:
+    check_free_of_grid(brief.method, "a likelihood")
     flow, points = _AtRest(brief), brief.reading.interpolation.points(brief.times)
     with torch.inference_mode(False), torch.enable_grad():
         z = torch.tensor(brief.entry_scale, dtype=torch.float64, device="cpu")

@@ -22,6 +22,8 @@ class Combination:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         """A tensor times a combination. torch.compile would not think to try `__rmul__`."""
+        if function not in (Tensor.mul, Tensor.__mul__, torch.mul):
+            return NotImplemented
         factor, combination = args
         return combination.__rmul__(factor)
 

@@ -92,7 +92,11 @@ def forward(field: Field, x: Tensor) -> Derive:
             return torch.func.jvp(watched, (x,), (probe,), has_aux=True)
 
         each = torch.func.vmap(pushed, out_dims=(None, 0, None), randomness="same")  # type: ignore[arg-type]
-        value, derivatives, output = each(probes)
+        try:
+            value, derivatives, output = each(probes)
+        except RuntimeError:  # Some operators, such as a change of memory format, take no stack.
+            values, each_derivative, outputs = zip(*map(pushed, probes), strict=True)
+            value, derivatives, output = values[0], torch.stack(each_derivative), outputs[0]
         return (output, derivatives) if reached[0] else _constant(field, x, value, output, probes)
 
     return derive

@@ -42,7 +42,7 @@ from .tilt import Tilt
 class Flow:
     """A network `net(x, t, **cond)`, the interpolation it was trained on and what it predicts.
 
-    A flow is immutable. Each transform returns a new one, and they compose in any order.
+    A flow is immutable. Each transform returns a new one, and they compose.
 
     Args:
         net: Returns a tensor of x's shape. t has one value a row, in float32 (float64 if the
@@ -249,6 +249,8 @@ class Flow:
         check_state("x", x)
         dtype, device = self.placement(x)
         x, cond = x.to(device, state_dtype(dtype)), per_row(cond, len(x), device)
+        if torch.compiler.is_compiling() and isinstance(t, int | float):
+            t = x.new_ones(()) * t  # As a tensor, a new time is no reason to compile again.
         if isinstance(t, Tensor) or np.ndim(t):
             t = row_values("t", torch.as_tensor(t, dtype=x.dtype, device=device), x)
         else:

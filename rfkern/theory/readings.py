@@ -90,6 +90,17 @@ class Reading(ABC):
         start, end, last_call = self.span
         return (t > 0 or start == 0) and (t < end or last_call == end)
 
+    def guides_at(self, t: float) -> bool:
+        """Whether the network call at time `t` has a null branch."""
+        asked = []
+
+        def note(x: float, t: Scalar, guided: bool | Tensor) -> float:
+            asked.append(guided)
+            return x
+
+        self.endpoints(Oracle(note), 0.0, self.interpolation.at(t))
+        return any(asked)
+
     def check_call(self, t: float) -> None:
         if not self.can_call(t):
             start, _, last_call = self.span

@@ -273,3 +273,12 @@ def test_decode_runs_once_on_the_rows_that_end_together():
         expected = alone(_flow(wavy), (3,), seed=seed, steps=3).repeat(2) + 1
         torch.testing.assert_close(future.result(), expected)
         assert future.result().untyped_storage().nbytes() == expected.nbytes
+
+
+def test_a_tuned_default_does_not_lend_its_grid_to_another_method(mixture):
+    flow, tuned = mixture.flow(), rf.Tuned(rf.Straight(), [0, 0.9, 1], [[1, 0.9], [1, 0.1]])
+    with rf.Engine(flow, (2,), method=tuned) as engine:
+        result = engine.submit(seed=1, method=rf.Heun()).result()
+    torch.testing.assert_close(
+        result, rf.sample(flow, (1, 2), steps=2, method=rf.Heun(), seed=1)[0]
+    )

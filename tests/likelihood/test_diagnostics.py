@@ -234,3 +234,23 @@ def test_curvature_of_a_network_that_rounds_its_time():
     )
     ours, exact = (diagnostics.curvature(flow, DATA[:8], 0.3) for flow in (rounded, FLOW))
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("t", [0.2, 0.199, 0.201, 0.8])
+def test_a_difference_in_time_stays_on_its_side_of_an_interval_of_guidance(t):
+    flow = rf.Flow(SmallNet().double()).guide(3.0, null={"y": 0}, interval=(0.2, 0.8))
+    x, cond = torch.randn(2, 8).double(), {"y": torch.tensor([1, 2])}
+    pair = (diagnostics.curvature(flow, x, t, estimator=e, cond=cond) for e in ("stein", "jvp"))
+    torch.testing.assert_close(*pair, rtol=0, atol=0.01)
+
+
+def test_a_tuned_method_is_refused_by_name():
+    method = rf.Tuned(rf.Straight(), [0, 1], [[1, 1]])
+    for measure in (
+        rf.log_prob,
+        rf.sample_with_log_prob,
+        diagnostics.straightness,
+        diagnostics.wasserstein_bound,
+    ):
+        with pytest.raises(ValueError, match="fitted to the end points"):
+            measure(FLOW, DATA, method=method)

@@ -217,3 +217,13 @@ def test_a_network_that_the_user_compiled_and_trained():
     compiled, x = torch.compile(net, backend="aot_eager"), torch.randn(3, 4)
     compiled(x.clone().requires_grad_().clone()).sum().backward()
     torch.testing.assert_close(rf.divergence(compiled, x).value, rf.divergence(net, x).value)
+
+
+def test_forward_mode_through_a_change_of_memory_format():
+    def fn(x):
+        return x.contiguous(memory_format=torch.channels_last).sin()
+
+    x = torch.randn(2, 2, 2, 3)
+    torch.testing.assert_close(
+        rf.divergence(fn, x, estimator="jvp").value, x.cos().sum(dim=(1, 2, 3))
+    )

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from rfkern.edges import serve_command
+from rfkern.edges.models import imported
 from tests.engine.helpers import PATIENCE, alone
 from tests.serving import models
 from tests.support import ROOT, run_python
@@ -92,9 +93,9 @@ def test_a_decoder_is_found_where_a_model_is(name, tmp_path, monkeypatch):
         (tmp_path / file).write_text("def decode(x): return 2 * x")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry not in ("", ".")])
-    assert serve_command._decoder(name)(3) == 6
+    assert imported(name, "--decode")(3) == 6
     with pytest.raises(ValueError, match="--decode absent:decode: No module"):
-        serve_command._decoder("absent:decode")
+        imported("absent:decode", "--decode")
 
 
 def test_an_empty_token_is_no_token(monkeypatch):

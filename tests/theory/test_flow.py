@@ -124,3 +124,10 @@ def test_bad_flows_are_refused_and_a_flow_cannot_change():
         rf.Flow(print, rf.Straight)
     with pytest.raises(AttributeError, match="immutable"):
         rf.Flow(print).net = max
+
+
+def test_a_velocity_compiles_whole_for_any_number_of_times():
+    flow, x = rf.Flow(lambda x, t: t[:, None] * x, rf.Spherical(), "v"), torch.randn(3, 2)
+    compiled = torch.compile(lambda x, t: flow.velocity(x, t), fullgraph=True, backend="aot_eager")
+    for t in [k / 12 for k in range(12)]:
+        torch.testing.assert_close(compiled(x, t), -torch.pi / 2 * t * x)

@@ -13,6 +13,7 @@ from ...theory.flow import Flow, check_flow
 from ...theory.grids import uniform
 from ...theory.interpolations import Point
 from ...theory.methods import Method
+from ...theory.methods.base import check_free_of_grid
 from ...theory.readings import Span, velocity
 from ..ops import noise
 from ..sampling import sample
@@ -114,6 +115,7 @@ def wasserstein_bound(
 
     The derivative is a central difference of two runs from each node, each of `steps` steps.
     """
+    check_free_of_grid(method, "a run from part of the way")
     pairs, end = _Pairs.of(flow, data, seed), flow.span.end
 
     def carried(_: int, t: float) -> Tensor:

@@ -40,6 +40,8 @@ def curvature(
                 return found
         step = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25)
         ahead, behind = min(step, (flow.span.end - t) / 2), min(step, (t - flow.span.start) / 2)
+        # The velocity jumps at the ends of an interval of guidance.
+        ahead, behind = (_within(flow, t, ahead), -_within(flow, t, -behind))
         return (moved(flow, ahead) - moved(flow, -behind)) / (ahead + behind)
 
 
@@ -112,6 +114,15 @@ def covaried(flow: Flow, u: Tensor) -> Tensor:
 
 def savables(cond: Cond | None) -> Cond | None:
     return map_leaves(savable, cond)
+
+
+def _within(flow: Flow, t: float, shift: float) -> float:
+    """`shift`, halved until guidance is the same at both ends of it."""
+    clock = float if flow.deformation is None else flow.deformation.inner_time
+    guided = flow.reading.guides_at(clock(t))
+    if flow.reading.guides_at(clock(t + shift)) == guided:
+        return shift
+    return _within(flow, t, shift / 2) if abs(shift) > _TIME_STEP / 8 else 0.0
 
 
 def _is_forward(estimator: str) -> bool:

@@ -14,6 +14,7 @@ from ...theory.cond import Cond
 from ...theory.flow import Flow, check_flow
 from ...theory.interpolations import Straight
 from ...theory.methods import RK4, Method
+from ...theory.methods.base import check_free_of_grid
 from ..divergence import Estimate
 from ..sampling import trajectory
 from .local import curvature, placed, savables, trace
@@ -34,6 +35,7 @@ class _Paths(NamedTuple):
         cls, flow: Flow, start: Start, count: int, method: Method, seed: Seed, cond: Cond | None
     ) -> "_Paths":
         check_flow(flow)
+        check_free_of_grid(method, "a whole trajectory")
         span = flow.span
         nodes = Nodes.on(span, count)
         start = placed(flow, start, "start") if isinstance(start, Tensor) else start

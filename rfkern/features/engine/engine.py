@@ -85,10 +85,10 @@ class Engine:
         backend_for(backend, self._options.device)
         self.flow, self.shape, self.method = flow, parse_sample_shape(shape), method
         self._backend = backend
-        self._steps = steps_for(
-            method, DEFAULT_STEPS if steps is None and not method.grid else steps
-        )
-        schedule_for(flow, Route(method, self._steps, True, False, False))
+        grid = steps_for(method, DEFAULT_STEPS if steps is None and not method.grid else steps)
+        schedule_for(flow, Route(method, grid, True, False, False))
+        # A tuned grid suits no other method, which gets as many steps, evenly spaced.
+        self._steps = grid if method.grid is None else len(method.grid) - 1
 
         self._worker = Worker(flow, self._options)
         weakref.finalize(self, self._worker.ledger.refuse, CLOSED)

@@ -103,6 +103,15 @@ def steps_for(method: Method, steps: Steps | None) -> int | tuple[float, ...]:
     return grid
 
 
+def check_free_of_grid(method: Method, purpose: str) -> None:
+    check_method(method)
+    if method.grid is not None:
+        raise ValueError(
+            f"{method!r} is fitted to the end points of one grid, and cannot give {purpose}. "
+            "Use rfkern.Multistep() or rfkern.RK4()."
+        )
+
+
 def check_method(method: object, name: str = "method") -> None:
     if not isinstance(method, Method):
         raise TypeError(
