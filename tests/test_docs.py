@@ -46,3 +46,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), anchor
+
+
+def test_every_public_name_exists():
+    assert all(getattr(rf, name) is not None for name in rf.__all__)
+    assert not hasattr(rf, "Sample")
