@@ -20,6 +20,11 @@ def open_image(path: Path) -> Image.Image:
         levels = np.asarray(image) / (1 if image.mode == "F" else 65535)
         if not 0 <= levels.min() <= levels.max() <= 1:
             raise ValueError(f"{path} has values past white or black. Save it with 8 or 16 bits.")
+        if image.mode == "I" and 0 < levels.max() <= 255 / 65535:
+            raise ValueError(
+                f"{path} holds 32-bit integers below 256, so its white could be 255 or 65,535. "
+                "Save it with 8 or 16 bits."
+            )
         image = Image.fromarray(np.round(255 * levels).astype(np.uint8))
     layer = image.convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", layer.size, "white"), layer).convert("RGB")

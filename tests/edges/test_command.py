@@ -114,3 +114,9 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "diffusers", None)
     assert main(["sample", "google/ddpm-cifar10-32"]) == 1
     assert 'pip install ".[diffusers]"' in capsys.readouterr().err
+
+
+def test_8_bit_levels_in_a_32_bit_file_are_not_read_as_black(capsys):
+    Image.new("I", (4, 4), 200).save("wide.tiff")
+    assert main(["sample", "my_models:blurry", "--toward", "wide.tiff"]) == 1
+    assert "its white could be 255" in capsys.readouterr().err
