@@ -24,7 +24,8 @@ string(SHA256 digest "${digests}")
 set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS RF_SOURCE_DIGEST="${digest}")
 
 function(add_cpu_kernel isa)
-  add_library(${isa} OBJECT csrc/cpu/step.cpp csrc/cpu/probe.cpp csrc/cpu/formula.cpp)
+  add_library(${isa} OBJECT csrc/cpu/step.cpp csrc/cpu/probe.cpp csrc/cpu/formula.cpp
+              csrc/cpu/merge.cpp)
   target_compile_definitions(${isa} PRIVATE RF_ISA=${isa})
   target_compile_options(${isa} PRIVATE -fno-math-errno -ffp-contract=fast -Wno-psabi ${ARGN})
   if(OpenMP_CXX_FOUND)

@@ -138,6 +138,13 @@ void launch_formula(uintptr_t kernel, int device, int64_t rows, std::string_view
   run(pointer<Kernels>(kernel)->formula, launch, rows, context);
 }
 
+void launch_merge(uintptr_t kernel, int64_t count, uintptr_t held, uintptr_t given, int given_type,
+                  int coarse, intptr_t context) {
+  const MergeLaunch launch{count, pointer<float>(held), pointer(given), Dtype(given_type),
+                           Dtype(coarse)};
+  run(pointer<Kernels>(kernel)->merge, launch, count, context);
+}
+
 uintptr_t address_of(const Kernels& kernels) { return reinterpret_cast<uintptr_t>(&kernels); }
 
 // The instruction sets that this processor has, fastest first.
@@ -169,6 +176,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("launch_immediate", &launch_immediate);
   module.def("launch_probe", &launch_probe);
   module.def("launch_formula", &launch_formula);
+  module.def("launch_merge", &launch_merge);
   module.def("cpu_kernels", &cpu_kernels);
   module.attr("source_digest") = RF_SOURCE_DIGEST;
 #ifdef RF_WITH_CUDA

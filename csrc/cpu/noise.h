@@ -32,11 +32,10 @@ RF_INLINE uint64_t packed(Stream stream) { return stream.when | uint64_t{stream.
 
 // Consecutive counters under one seed.
 struct Run {
-  Stream stream;
-  uint64_t seed, first;
+  uint64_t stream, seed, first;
 
   RF_INLINE Calls at(int call) const {
-    return {lane_numbers() + (first + call), Words{} + packed(stream), Words{} + seed};
+    return {lane_numbers() + (first + call), Words{} + stream, Words{} + seed};
   }
 };
 
@@ -81,74 +80,94 @@ RF_INLINE void normals(const Source& source, int quads, T* out) {
   if (quad < quads) normal_batch<1>(source, quad, out);
 }
 
-// The noise of many short rows, gathered so that the lanes of a vector run across them.
-template <class T>
-class NoiseQueue {
- public:
-  // Returns where the row's elements will be in what `make` returns. All rows together may have
-  // kTile elements.
-  RF_INLINE int add(Stream stream, uint64_t seed, uint64_t first, int count) {
-    const int place = 4 * quads_ + first % 4;
-    for (uint64_t quad = first / 4; 4 * quad < first + count; ++quad, ++quads_) {
-      counters_[quads_] = quad, streams_[quads_] = packed(stream), keys_[quads_] = seed;
-    }
-    return place;
-  }
+// Where a row's noise begins.
+struct Draw {
+  uint64_t stream, seed, first;
+};
 
-  const T* make() {
-    for (int i = quads_; i < quads_ + kBatch; ++i) counters_[i] = streams_[i] = keys_[i] = 0;
-    normals(*this, quads_, made_);
-    return made_;
+// The Philox calls of many short rows, gathered so that the lanes of a vector run across them.
+struct Queue {
+  // A call serves at least one element of a tile.
+  alignas(64) uint64_t counters[kTile + kBatch], streams[kTile + kBatch], keys[kTile + kBatch];
+
+  // Two calls at a time: the next row overwrites one that is too many.
+  RF_INLINE void put(int place, const Draw& draw, int calls) {
+    using Pair = Vector<uint64_t, 2>;
+    int call = 0;
+    do {
+      store<uint64_t, 2>(counters, place + call, Pair{0, 1} + (draw.first / 4 + call));
+      store<uint64_t, 2>(streams, place + call, Pair{} + draw.stream);
+      store<uint64_t, 2>(keys, place + call, Pair{} + draw.seed);
+    } while ((call += 2) < calls);
   }
 
   RF_INLINE Calls at(int call) const {
-    return {load<uint64_t, kQuads>(counters_, call), load<uint64_t, kQuads>(streams_, call),
-            load<uint64_t, kQuads>(keys_, call)};
+    return {load<uint64_t, kQuads>(counters, call), load<uint64_t, kQuads>(streams, call),
+            load<uint64_t, kQuads>(keys, call)};
   }
-
- private:
-  alignas(64) uint64_t counters_[kTile + kBatch], streams_[kTile + kBatch], keys_[kTile + kBatch];
-  alignas(64) T made_[4 * (kTile + kBatch)];
-  int quads_ = 0;
 };
 
 template <class T>
 class NoiseTile {
  public:
-  RF_INLINE NoiseTile(Stream stream) : stream_(stream) {}
+  RF_INLINE NoiseTile(Stream stream) : stream_(packed(stream)) {}
 
   // Elements first, first + 1, ... of one seed's noise.
-  const T* of_seed(uint64_t seed, int64_t first, int count) {
-    const int skipped = first % 4;
-    normals(Run{stream_, seed, uint64_t(first / 4)}, (skipped + count + 3) / 4, values_);
-    return values_ + skipped;
+  const T* of_seed(uint64_t seed, uint64_t first, int count) {
+    return of_draw({stream_, seed, first}, count);
   }
 
   // Elements first, first + 1, ... of a batch whose rows each have a seed.
   const T* of_rows(const uint64_t* seeds, int64_t width, int64_t first, int count) {
-    const int64_t column = first % width;
-    seeds += first / width;
-    if (column + count <= width) return of_seed(*seeds, column, count);
+    const auto draw_of = [=, stream = stream_](int64_t row) { return Draw{stream, seeds[row], 0}; };
+    return of_draws(draw_of, width, first, count);
+  }
 
-    NoiseQueue<T> queue;
-    const int opening = width - column, place = queue.add(stream_, *seeds++, column, opening);
-    for (int64_t i = opening; i < count; i += width) {
-      queue.add(stream_, *seeds++, 0, least(width, count - i));
+  // The same, for rows that each have a draw.
+  template <class DrawOf>
+  const T* of_draws(const DrawOf draw_of, int64_t width, int64_t first, int count) {
+    const int64_t row = first / width, column = first % width;
+    Draw draw = draw_of(row);
+    draw.first += column;
+    if (column + count <= width) return of_draw(draw, count);
+
+    // The first and the last row may be only partly in the tile.
+    const int opening = width - column, rows = (column + count + width - 1) / width;
+    const int closing = count - opening - (rows - 2) * width;
+    Queue queue;
+    int places[kTile], calls = 0;
+    const auto add = [&](int k, const Draw& own, int length) __attribute__((always_inline)) {
+      const int skipped = own.first % 4, needed = (skipped + length + 3) >> 2;
+      queue.put(calls, own, needed);
+      places[k] = 4 * calls + skipped, calls += needed;
+    };
+    add(0, draw, opening);
+    for (int k = 1; k < rows - 1; ++k) add(k, draw_of(row + k), width);
+    add(rows - 1, draw_of(row + rows - 1), closing);
+    queue.put(calls, {}, kBatch);
+
+    alignas(64) T made[4 * (kTile + kBatch)];
+    normals(queue, calls, made);
+    memcpy(values_, made + places[0], sizeof(T) * opening);
+    T* to = values_ + opening;
+    for (int k = 1; k < rows - 1; ++k, to += width) {
+      // More than the row, where that is quicker: the next one overwrites it.
+      width <= 4    ? memcpy(to, made + places[k], sizeof(T) * 4)
+      : width <= 16 ? memcpy(to, made + places[k], sizeof(T) * 16)
+                    : memcpy(to, made + places[k], sizeof(T) * width);
     }
-    // Each row after the first begins a quad, which the next one's copy may partly overwrite.
-    const T* made = queue.make();
-    memcpy(values_, made + place, sizeof(T) * opening);
-    made += (place + opening + 3) / 4 * 4;
-    for (int64_t i = opening; i < count; i += width) {
-      for (int j = 0; j < least(width, count - i); j += 4, made += 4) {
-        store<T, 4>(values_, i + j, load<T, 4>(made, 0));
-      }
-    }
+    memcpy(to, made + places[rows - 1], sizeof(T) * closing);
     return values_;
   }
 
  private:
-  const Stream stream_;
+  const T* of_draw(const Draw& draw, int count) {
+    const int skipped = draw.first % 4;
+    normals(Run{draw.stream, draw.seed, draw.first / 4}, (skipped + count + 3) / 4, values_);
+    return values_ + skipped;
+  }
+
+  const uint64_t stream_;
   alignas(64) T values_[kTile + 4 * kBatch];
 };
 

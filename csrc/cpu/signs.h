@@ -39,7 +39,7 @@ class SignTile {
   RF_INLINE void make_ahead(uint64_t seed, int64_t block) {
     seed_ = seed, begin_ = 128 * block, end_ = 128 * (block + kBatch);
     Words words[kChains][4];
-    encrypt(words, Run{stream_, seed, uint64_t(block)}, 0);
+    encrypt(words, Run{packed(stream_), seed, uint64_t(block)}, 0);
     RF_UNROLL
     for (int chain = 0; chain < kChains; ++chain) {
       const Words(&bits)[4] = words[chain];

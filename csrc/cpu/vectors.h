@@ -185,6 +185,11 @@ struct Block {
     for (int i = 0; i < Count; ++i) parts[i] += coefficient * other.parts[i];
   }
 
+  RF_INLINE void add(const Block& coefficients, const Block& other) {
+    RF_UNROLL
+    for (int i = 0; i < Count; ++i) parts[i] += coefficients.parts[i] * other.parts[i];
+  }
+
  private:
   template <Dtype Type>
   static RF_INLINE Block read_halves(const void* base, int64_t index) {

@@ -26,7 +26,10 @@ _STAGE = 1
 
 @dataclass(frozen=True)
 class Case:
-    """One launch. `rows_differ` is what each row has of its own, with the choices before it."""
+    """One launch. `rows_differ` is what each row has of its own, with the choices before it.
+
+    If `alike`, most rows follow their neighbours in place and operands, and differ in numbers.
+    """
 
     rows: int = 3
     width: int = 340
@@ -36,6 +39,7 @@ class Case:
     source: torch.dtype = torch.float32
     dest: torch.dtype = torch.float32
     rows_differ: Literal["nothing", "operands", "records", "places"] = "nothing"
+    alike: bool = False
     misaligned: bool = False
     seed: int = 0
 
@@ -50,6 +54,7 @@ def short_pass() -> list[Case]:
         Case(rows=5, width=7, flags=EVERYTHING, reads=4, writes=2, misaligned=True),
         Case(flags=EVERYTHING, reads=8, writes=3, rows_differ="operands"),
         Case(flags=EVERYTHING, reads=3, writes=2, rows_differ="places", rows=9),
+        Case(rows=99, width=11, flags=EVERYTHING, rows_differ="places", alike=True),
     ]
 
 
@@ -114,6 +119,8 @@ def _draw(case: Case) -> tuple[Operands, int, Tensor, Tensor]:
 
     stages = rows if case.rows_differ in ("records", "places") else 1
     table = torch.stack([_record(case, generator, vary=i > _STAGE) for i in range(stages + _STAGE)])
+    if case.alike:
+        _make_alike(table[_STAGE:], case, generator)
     planes = normal(record.MAX_READS + 1, 4 * math.ceil(slots * width / 4))
     read = table[_STAGE:, record.READS : record.READS + case.reads].unique().long()
     planes[~torch.isin(torch.arange(len(planes)), read)] = math.nan
@@ -122,6 +129,7 @@ def _draw(case: Case) -> tuple[Operands, int, Tensor, Tensor]:
         source[rows:] = math.nan
     # One of the two modes without a row table shares its target, and the other its seed and scale.
     targets = 1 if case.rows_differ == "operands" or case.seed % 2 else slots
+    own = own and not (case.alike and case.seed % 4 < 2)
     operands = Operands(
         rows,
         width,
@@ -132,7 +140,7 @@ def _draw(case: Case) -> tuple[Operands, int, Tensor, Tensor]:
         scales=normal(slots if own else 1, used=case.flags & record.GUIDED).clamp(-1, 1),
         target=normal(targets, width, dtype=case.source, used=case.flags & record.TARGET),
         failure=torch.full((slots,), contract.NO_FAILURE),
-        row_table=_row_table(rows, width, slots, generator) if scattered else None,
+        row_table=_row_table(case, slots, own, generator) if scattered else None,
         record_per_row=case.rows_differ == "records",
     )
     needs = record.uses(case.flags, case.reads, case.writes)
@@ -160,7 +168,21 @@ def _record(case: Case, generator: torch.Generator, vary: bool) -> Tensor:
     return words
 
 
-def _row_table(rows: int, width: int, slots: int, generator: torch.Generator) -> Tensor:
+def _make_alike(table: Tensor, case: Case, generator: torch.Generator) -> None:
+    """All but a few take the first record's operands. The few differ from it in one word."""
+    planes = range(record.OUTPUTS + record.PLANE, record.READS, record.OUTPUT_WORDS)
+    words = [record.USES, *planes, *range(record.READS, record.WORDS)]
+    words += [record.NOISE_TIME, record.DRAW] if case.seed % 3 else []
+    table[:, words] = table[0, words].clone()
+    odd = torch.randint(200, (len(table),), generator=generator)
+    table[odd == 0, record.USES] = record.uses(case.flags & ~record.TARGET, case.reads, case.writes)
+    table[odd == 1, record.READS] = table[0, record.WORDS - 1].item()
+    table[odd == 2, planes[1]] = table[0, planes[0]].item()
+
+
+def _row_table(case: Case, slots: int, seed_per_row: bool, generator: torch.Generator) -> Tensor:
+    rows, width = case.rows, case.width
+
     def shuffled(count: int) -> Tensor:
         return torch.randperm(count, generator=generator)
 
@@ -168,4 +190,11 @@ def _row_table(rows: int, width: int, slots: int, generator: torch.Generator) ->
     offsets = (2**34 - 40) * (shuffled(rows) % 2) + torch.randint(9, (rows,), generator=generator)
     offsets *= 4 if width % 4 == 0 else 1
     branches = *shuffled(2 * rows).view(2, rows), *shuffled(2 * rows).view(2, rows)
-    return torch.stack([shuffled(rows), shuffled(slots)[:rows], *branches, offsets], dim=1)
+    table = torch.stack([shuffled(rows), shuffled(slots)[:rows], *branches, offsets], dim=1)
+    if case.alike:  # In order, but for one jump in each column. The last third shares a record.
+        ordered = contract.plain_rows(rows, width, seed_per_row, table.device)
+        ordered[:, contract.OFFSET] += offsets[0]
+        for column in range(contract.SLOT, contract.ROW_WORDS):
+            table[:, column] = ordered[:, column].roll(int(shuffled(rows)[0]))
+        table[2 * rows // 3 :, contract.FIRST] = 0
+    return table

@@ -186,6 +186,10 @@ class Backend(ABC):
         """
         return None
 
+    def merge(self, held: Tensor, given: Tensor, coarse: torch.dtype) -> None:
+        """Copy `given` to `held`, except where it is only `held` rounded to `coarse`."""
+        torch.where(held.to(coarse) == given, held, given.to(held.dtype), out=held)
+
 
 def rows_and_width(shape: torch.Size) -> tuple[int, int]:
     return shape[0], shape[1:].numel()

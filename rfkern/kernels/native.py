@@ -9,7 +9,7 @@ from torch import Tensor
 from ..plan import record
 from ..theory.networks import DTYPES
 from ..theory.scalars import Scalar
-from .contract import Backend, Operands, Probes, Step, rows_and_width
+from .contract import Backend, Operands, Probes, Step, fits, rows_and_width
 from .extension import extension
 from .formula import Formula
 
@@ -56,6 +56,7 @@ class NativeBackend(Backend):
     def __init__(self, name: str, kernel: int) -> None:
         self.name, self._kernel = name, kernel
         self.capturable = name == "cuda"
+        self._merges = kernel in extension.cpu_kernels().values()
 
     def bind(self, operands: Operands) -> Step:
         table = operands.table
@@ -123,3 +124,12 @@ class NativeBackend(Backend):
             _context(device)(),
         )
         return records
+
+    def merge(self, held: Tensor, given: Tensor, coarse: torch.dtype) -> None:
+        alike = held.device == given.device and held.shape == given.shape and held.is_contiguous()
+        if self._merges and alike and held.dtype is torch.float32 and fits(given.dtype, held.dtype):
+            given = given.resolve_neg().contiguous()
+            operands = held.numel(), held.data_ptr(), *_typed(given), _CODES[coarse]
+            extension.launch_merge(self._kernel, *operands, _context(held.get_device())())
+        else:
+            super().merge(held, given, coarse)

@@ -113,6 +113,9 @@ def stacked(plans: Sequence[Plan], typical: Plan) -> Plan:
     first, rest = (record.covering([one.stages[i].needs for one in every]) for i in (0, -1))
     stages = tuple(s._replace(needs=rest if s.number else first) for s in typical.stages)
     table, planes = np.concatenate([one.table for one in plans]), max(one.planes for one in every)
+    # η = 0 reads the target too, with no weight, so that its rows can run beside the others.
+    uses = table[:, record.USES].astype(np.int64).reshape(len(plans), -1)
+    table[:, record.USES] = (uses | [s.needs & record.TARGET for s in stages]).flatten()
     return dataclasses.replace(typical, table=table, stages=stages, planes=planes)
 
 

@@ -15,7 +15,6 @@ from .request import Request
 from .workspace import Workspace
 
 _SAME = 1e-12
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Stepper:
@@ -80,34 +79,26 @@ class Stepper:
             return
         plane = self._planes[holder.plane]
         if holder.factor == 1 and not holder.on_target:
-            _overwrite(plane, x, space.layout.dtype)
+            self._overwrite(plane, x)
             return
         offset = holder.on_target * space.target if holder.on_target else 0.0
         held = holder.factor * plane + offset
-        _overwrite(held, x, space.layout.dtype)
+        self._overwrite(held, x)
         torch.div(held - offset, holder.factor, out=plane)
+
+    def _overwrite(self, held: Tensor, x: Tensor) -> None:
+        """Copy `x`, but where it is only `held` rounded, as it was given or since, keep that."""
+        layout = self._space.layout
+        coarser = layout.dtype if layout.dtype.itemsize < x.dtype.itemsize else x.dtype
+        if coarser.itemsize >= held.dtype.itemsize:
+            held.copy_(x)
+        else:
+            layout.backend.merge(held, x, coarser)
 
     @functools.cached_property
     def _planes(self) -> list[Tensor]:
         shape = self._space.layout.shape
         return [plane[: shape.numel()].view(shape) for plane in self._space.planes]
-
-
-def _overwrite(held: Tensor, x: Tensor, given: torch.dtype) -> None:
-    """Copy `x`, but where it is only `held` rounded, as it was `given` or since, keep that."""
-    coarser = given if given.itemsize < x.dtype.itemsize else x.dtype
-    if coarser.itemsize >= held.dtype.itemsize:
-        held.copy_(x)
-        return
-    rounded = held.to(coarser)
-    if not held.is_cpu or held.numel() < 4096 or x.dtype is not coarser:
-        torch.where(rounded == x, held, x.to(held.dtype), out=held)
-        return
-    # A choice by arithmetic on the bits: on a CPU, `==` and `where` take three times as long.
-    narrow, wide = _INTEGERS[coarser.itemsize], _INTEGERS[held.dtype.itemsize]
-    kept = rounded.view(narrow).eq_(x.view(narrow)).to(wide)
-    new, bits = x.to(held.dtype).view(wide), held.view(wide)
-    torch.addcmul(new, bits.sub_(new), kept, out=bits)
 
 
 def calls_at_start(plan: Plan) -> bool:

@@ -41,7 +41,7 @@ const char* emulate(const Launch& launch, intptr_t) {
 }  // namespace
 
 extern "C" const rfkern::Kernels kernels{emulate<rfkern::Launch>, emulate<rfkern::ProbeLaunch>,
-                                         nullptr};
+                                         nullptr, nullptr};
 
 extern "C" void philox(uint32_t (&counter)[1][4], uint32_t (&key)[1][2]) {
   rfkern::philox<rfkern::OneLane>(counter, key);

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -34,6 +35,13 @@ def random_case(seed):
     )
 
 
+def band_case(seed):
+    """Many short rows that differ only in their numbers, which a CPU runs together."""
+    width = [1, 2, 3, 4, 5, 8, 9, 16, 17, 33, 96, 97][seed // 4]
+    shape = {"rows": 5000 // max(width, 4), "width": width, "alike": True}
+    return replace(random_case(seed), **shape, rows_differ=MODES[2 + (seed % 5 < 3)])
+
+
 CASES = [
     *short_pass(),
     *(Case(flags=NOISY, source=a, dest=b) for a in SINGLES for b in SINGLES if a != b),
@@ -42,6 +50,12 @@ CASES = [
     Case(rows=70_001, width=2, flags=NOISY, rows_differ="operands"),
     Case(rows=3, width=30_001, flags=EVERYTHING, reads=2, writes=2, rows_differ="places"),
     *map(random_case, range(40)),
+    *map(band_case, range(48)),
+    *(
+        Case(rows=400, width=7, flags=EVERYTHING, rows_differ=mode, alike=True, seed=seed)
+        for mode in MODES[2:]
+        for seed in range(4)
+    ),
 ]
 
 
@@ -167,6 +181,36 @@ def test_with_a_row_table_only_the_failed_slot_is_flagged(kernel):
     step = backend.bind(Operands(2, 8, table, failure=flags, row_table=places))
     step(1, record.SOURCE, source, torch.empty_like(source))
     assert flags.tolist() == [contract.NO_FAILURE, 3 << 40 | 8 + 5, contract.NO_FAILURE]
+
+
+@pytest.mark.parametrize("records", [1, 3])
+def test_neighbouring_short_rows_each_report_their_own_failure(kernel, records):
+    backend, device = kernel
+    table = torch.tensor([head(record.SOURCE, 1.0)] * 4, device=device)
+    places = contract.plain_rows(40, 3, False, device)
+    places[:, contract.FIRST] = torch.arange(40) % records
+    flags = torch.full((40,), contract.NO_FAILURE, device=device)
+    source = torch.ones(40, 3, device=device)
+    source[7, 1:] = source[38, 2] = math.inf
+    step = backend.bind(Operands(40, 3, table, failure=flags, row_table=places))
+    step(1, record.SOURCE, source, torch.empty_like(source))
+    failed = {row: flag for row, flag in enumerate(flags.tolist()) if flag != contract.NO_FAILURE}
+    assert failed == {row: row % records + 1 << 40 | 3 * row + j for row, j in [(7, 1), (38, 2)]}
+
+
+@pytest.mark.parametrize("coarse", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("widened", [False, True])
+@pytest.mark.parametrize("size", [5, 70_001])
+def test_a_merge_takes_the_edits_and_keeps_the_precision_of_the_rest(kernel, coarse, widened, size):
+    backend, device = kernel
+    held = 1 + torch.rand(size, device=device)
+    given_in = torch.float32 if widened else coarse
+    given, edited = held.to(coarse).to(given_in), torch.arange(size, device=device) % 3 == 1
+    given[edited] *= -1
+    given[1] = math.nan
+    expected = given.float().where(edited, held)
+    backend.merge(held, given, coarse)
+    torch.testing.assert_close(held, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_operands_that_a_kernel_would_overrun_are_refused():
