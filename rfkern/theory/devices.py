@@ -5,7 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-# CUDA queues a copy of up to this many bytes with its data, and so needs no pinned memory for it.
+# CUDA's programming guide lists a copy of up to this many bytes as asynchronous, even if its memory
+# is not pinned. A driver that waited anyway would cost time, and change no value.
 _INLINE_BYTES = 2**16
 
 
@@ -27,15 +28,18 @@ def _as_reported(device: torch.device) -> torch.device:
 
 def upload(values: Tensor, buffer: Tensor) -> Tensor:
     """Copy into `buffer` without waiting. Torch keeps pinned memory until the copy is done."""
-    if buffer.is_cuda and values.is_cpu and not torch.compiler.is_compiling():
-        # Memory that is pinned already would be read later, when its owner may have changed it.
-        if buffer.nbytes > _INLINE_BYTES or values.is_pinned():
-            pinned = torch.empty(values.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
-            values = pinned.copy_(values)
-        elif values.dtype != buffer.dtype:
-            values = values.to(buffer.dtype)
-        return buffer.copy_(values, non_blocking=True)
-    return buffer.copy_(values)
+    if not (buffer.is_cuda and values.is_cpu) or torch.compiler.is_compiling():
+        return buffer.copy_(values)
+    if values.numel() < buffer.numel():  # Torch would broadcast on the host, into pageable memory.
+        return buffer.copy_(upload(values, buffer.new_empty(values.shape)))
+    # Memory that is pinned already would be read later, when its owner may have changed it.
+    inline = buffer.nbytes <= _INLINE_BYTES and not values.is_pinned()
+    if not inline or torch.cuda.is_current_stream_capturing():  # A graph takes no pageable copy.
+        pinned = torch.empty(values.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
+        values = pinned.copy_(values)
+    elif values.dtype != buffer.dtype:
+        values = values.to(buffer.dtype)
+    return buffer.copy_(values, non_blocking=True)
 
 
 def moved(values: Tensor, device: torch.device) -> Tensor:

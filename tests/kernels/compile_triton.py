@@ -22,6 +22,8 @@ VARIANTS = {
     "rows": (record.uses(EVERYTHING, 8, 3), True, "fp32", []),
     "double": (record.uses(PLAIN | record.NOISE, 1, 1), False, "fp64", ["row_table"]),
     "immediate": (7, False, "fp32", ["table", "row_table", "planes", "seeds", "failure"]),
+    "odd_shared": (record.uses(PLAIN | record.TARGET, 1, 1), False, "fp32", ["row_table"], 3),
+    "odd_rows": (record.uses(PLAIN | record.NOISE, 1, 1), True, "fp32", [], 3),
 }
 PROBE_VARIANTS = {
     "signs": (False, 4096, "fp32", ["sums", "seeds", "draws"]),
@@ -31,12 +33,12 @@ PROBE_VARIANTS = {
 }
 
 
-def compile_variant(architecture, needs, per_row, dtype, absent):
+def compile_variant(architecture, needs, per_row, dtype, absent, width=64):
     state = "fp64" if dtype == "fp64" else "fp32"
     pointers = dict.fromkeys(["table", "planes", "times", "scales"], state)
     pointers |= dict.fromkeys(["source", "dest", "target"], dtype)
     pointers |= dict.fromkeys(["row_table", "seeds", "failure"], "i64")
-    variant = Variant.choose(needs, 8, 64, per_row, shared=False)
+    variant = Variant.choose(needs, 8, width, per_row, shared=width != 64)
     return compile_kernel(step_kernel, architecture, variant, pointers, absent)
 
 

@@ -83,3 +83,24 @@ def test_an_upload_takes_the_values_of_the_moment_and_does_not_wait(count, pinne
     assert not busy.query()
     values.fill_(3)
     assert buffer.unique().tolist() == [2]
+
+
+@pytest.mark.parametrize(("rows", "uploads"), [(1, 200), (4096, 1)])
+def test_neither_many_uploads_nor_a_broadcast_one_waits(rows, uploads):
+    values, buffer = torch.zeros(1, 56), torch.empty(rows, 56, device="cuda")
+    upload(values, buffer)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(2**30)
+    busy = torch.cuda.current_stream().record_event()
+    for _ in range(uploads):
+        upload(values.add_(1), buffer)
+    assert not busy.query()
+    assert buffer.unique().tolist() == [uploads]
+
+
+def test_a_small_upload_can_be_captured():
+    buffer, graph = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        upload(torch.arange(8.0), buffer)
+    graph.replay()
+    assert buffer.tolist() == list(range(8))

@@ -39,7 +39,8 @@ def assert_lean(cubin):
     assert set(re.findall(r"STACK:(\d+)", cuobjdump("-res-usage", cubin))) == {"0"}
     for name, sass in kernels_in(cubin).items():
         assert not re.search(r"\b(LDL|STL)\b", sass), name
-        if "ELb1ELb0EEE" in name:  # The CUDA variants for rows that are not whole quads.
+        # The variants for rows that are not whole quads.
+        if "ELb1ELb0EEE" in name or cubin.name.startswith("odd_rows"):
             continue
         assert "LDG.E.128" in sass, name
         assert "STG.E.128" in sass, name
@@ -67,7 +68,7 @@ def triton_cubins(tmp_path_factory):
 @each_architecture
 def test_triton_kernels_do_not_spill_and_access_128_bits(architecture, triton_cubins):
     cubins = list(triton_cubins.glob(f"*-{architecture}.cubin"))
-    assert len(cubins) == 6
+    assert len(cubins) == 8
     for cubin in cubins:
         assert_lean(cubin)
 
