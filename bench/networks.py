@@ -72,12 +72,13 @@ class DiT(nn.Module):
 
 
 class MLP(nn.Module):
-    """Three hidden layers of 256 on points in the plane."""
+    """Three hidden layers of 256, by default on points in the plane."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 2) -> None:
         super().__init__()
-        hidden = [layer for size in (3, 256, 256) for layer in (nn.Linear(size, 256), nn.SiLU())]
-        self.layers = nn.Sequential(*hidden, nn.Linear(256, 2))
+        sizes = width + 1, 256, 256
+        hidden = [layer for size in sizes for layer in (nn.Linear(size, 256), nn.SiLU())]
+        self.layers = nn.Sequential(*hidden, nn.Linear(256, width))
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         return self.layers(torch.cat([x, t.reshape(-1, 1).expand(len(x), 1).to(x.dtype)], dim=1))

@@ -43,6 +43,7 @@ class Input(NamedTuple):
 # Each kind of input at a usual size, and at ten times that.
 INPUTS = [
     *(Input((rows, 3)) for rows in (10_007, 100_003)),
+    *(Input((rows, 14)) for rows in (2_003, 20_011)),
     *(Input((rows, 1237), torch.float64) for rows in (7, 71)),
     *(Input((rows, 5, 33, 31), torch.float16, True) for rows in (9, 91)),
 ]
@@ -113,8 +114,9 @@ def run(settings: Settings) -> None:
         line = by_feature.setdefault(row["feature"], {"feature": row["feature"]})
         line[str(row["input"])] = row["over the floor"]
     print_table("Time for each network call, over the floor", by_feature.values())
+    ours = [row for row in rows if not str(row["feature"]).startswith(("eager", "one call"))]
     for key in ("over the floor", "first run's extra ms"):
-        worst = sorted(rows, key=lambda row: -float(str(row[key])))
+        worst = sorted(ours, key=lambda row: -float(str(row[key])))
         print_table(f"The worst by {key!r}", worst[:_SHOWN])
     if settings.only in "command":
         commands = _commands(settings)

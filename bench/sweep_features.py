@@ -13,6 +13,7 @@ import rfkern as rf
 from rfkern import diagnostics, ops
 from rfkern.runtime.seeds import Seed
 
+from .networks import MLP
 from .timing import Run
 
 STEPS = 12
@@ -51,6 +52,9 @@ class Rig:
 
     def guided(self, scale: float | Tensor) -> Run:
         return self.sampled(self.flow.guide(scale, null={"y": 0}), cond=self.cond)
+
+    def tilted(self, eta: Tensor) -> Run:
+        return self.sampled(self.flow.tilt(self.output[:1], eta))
 
     def source(self, std: Tensor) -> rf.Flow:
         normal = torch.distributions.Normal(self.output[0].float(), std)
@@ -134,7 +138,33 @@ def _eager_step(r: Rig, rate: float) -> Tensor:
     return torch.addcmul(noise, then, data - noise).to(r.x.dtype)
 
 
+def _eager_loss(r: Rig) -> Tensor:
+    t = torch.rand(len(r.x), *[1] * (r.x.ndim - 1), device=r.x.device)
+    noise = torch.randn(r.x.shape, dtype=torch.result_type(r.x, t), device=r.x.device)
+    output = r.net(t * r.x + (1 - t) * noise, t.flatten())
+    return (r.x - noise - output).square().mean()
+
+
+def _eager_reward(r: Rig) -> Tensor:
+    """Euler steps on a straight path with the reward's gradient, as they are written by hand."""
+    x = r.x.to(torch.promote_types(r.x.dtype, torch.float32))
+    for t in (step / STEPS for step in range(STEPS)):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            velocity = r.halved(x.to(r.x.dtype), x.new_full((len(x),), t))
+            (gradient,) = torch.autograd.grad(_reward(x + (1 - t) * velocity).sum(), x)
+        x = x + (velocity + (1 - t) / max(t, 0.2) * gradient) / STEPS
+    return x
+
+
+def _network(r: Rig) -> Run:
+    """In at least float32, which a CPU runs quicker than halves."""
+    x = r.x.flatten(1).to(torch.promote_types(r.x.dtype, torch.float32))
+    return partial(MLP(x.shape[1]).to(x), x, r.each)
+
+
 FEATURES: dict[str, Feature] = {
+    "one call of an MLP": _network,
     **{type(method).__name__: partial(_method, method) for method in _METHODS},
     "Tuned": _tuned,
     "FlowScheduler, Multistep": _scheduler,
@@ -150,8 +180,10 @@ FEATURES: dict[str, Feature] = {
     "guide, a scale a row": lambda r: r.guided(r.each),
     "tilt": lambda r: r.sampled(r.flow.tilt(r.output[:1], 0.5)),
     "tilt, a target a row": lambda r: r.sampled(r.flow.tilt(r.output, 0.5)),
-    "tilt, an eta a row": lambda r: r.sampled(r.flow.tilt(r.output[:1], (4 * r.each).round())),
+    "tilt, an eta a row": lambda r: r.tilted((4 * r.each).round()),
+    "tilt, an eta a row, shuffled": lambda r: r.tilted(torch.randint(4, r.each.shape)),
     "tilt_by": lambda r: r.sampled(r.smooth.tilt_by(_reward)),
+    "eager reward guidance": lambda r: partial(_eager_reward, r),
     "deform": lambda r: r.sampled(r.flow.deform(_same, _same)),
     "source": lambda r: r.sampled(r.source(1 + r.output[0].abs().float()), rf.NaturalSDE()),
     "steer": lambda r: partial(
@@ -179,6 +211,7 @@ FEATURES: dict[str, Feature] = {
     ),
     "ops.probe_dot": lambda r: partial(ops.probe_dot, r.x[None], seed=0),
     "flow_loss": lambda r: partial(rf.training.flow_loss, r.flow, r.x),
+    "eager flow loss": lambda r: partial(_eager_loss, r),
     **{f"log_prob, {name}": partial(_estimator, name) for name in ("vjp", "jvp", "stein")},
     **{
         name: partial(_diagnostic, name)
