@@ -9,7 +9,8 @@ from ..kernels import library
 from ..kernels.library import Weights
 from ..theory.networks import row_values, state_dtype
 from ..theory.scalars import Scalar
-from .row_weights import Records, column, is_transformed, is_watched
+from ..theory.watching import is_transformed, is_watched
+from .row_weights import Records, column
 
 # A key by value, or else keys on the device.
 Keys: TypeAlias = tuple[int, Tensor | None]

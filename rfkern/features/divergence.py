@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..kernels.backends import backend_for
@@ -76,4 +75,4 @@ def divergence(
         x, key = savable(x).contiguous(), moved(key, x.device) if isinstance(key, Tensor) else key
         _, traces = probing.traces(probing.derive(field, x), x, kernels, key, 0)
         mean, variance = probing.summary(traces)
-    return Estimate(mean, torch.sqrt(variance))
+    return Estimate(mean, variance if probing.count is None else variance.sqrt())

@@ -8,10 +8,11 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from ..theory.combination import Combination
 from ..theory.cond import Cond, per_row
 from ..theory.devices import moved
 from ..theory.flow import Flow, check_flow
-from ..theory.networks import check_state, row_values, state_dtype
+from ..theory.networks import check_state, row_sums, row_values, state_dtype
 from ..theory.readings import PREDICTIONS, Direct
 from ..theory.scalars import checked_number
 from .weighting import Weight, draw, uniform_times
@@ -93,15 +94,17 @@ def flow_loss(
     noise, column = _like(data, noise), _times(flow, t, data, generator)
     now, times = flow.interpolation.at(column), column.reshape(-1).expand(len(data))
 
-    x = now.alpha * data + now.beta * noise
+    x1, x0 = Combination.basis(2)
+    x = (now.alpha * x1 + now.beta * x0).of([data, noise])
     given = per_row(cond, len(data), device)
     output = flow._call(x.to(dtype, copy=True), times, False, given).to(data.dtype)
     if flow.prediction == "score":
         output = now.beta * output - mean
 
     p, q = PREDICTIONS[flow.prediction](now)
+    target = (p * x1 + q * x0).of([data, noise])
     with _without_autocast(device):
-        losses = _for_each_row("distance", distance(p * data + q * noise, output, x), times)
+        losses = _for_each_row("distance", distance(target, output, x), times)
         if weight is not None:
             weights = weight(times) if callable(weight) else weight
             losses = moved(_for_each_row("weight", weights, times), device) * losses
@@ -173,4 +176,4 @@ def _for_each_row(name: str, values: Tensor, times: Tensor) -> Tensor:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    return x.reshape(len(x), -1).square().mean(dim=1)
+    return row_sums(x.to(state_dtype(x.dtype)).square()) / x[0].numel()

@@ -18,13 +18,13 @@ from ..theory.methods.stochastic import Rate
 from ..theory.networks import check_dtype, check_state
 from ..theory.readings import Direct, Oracle
 from ..theory.scalars import Scalar, checked_number, checked_time
+from ..theory.watching import is_watched
 from .combining import Keys, combine
 from .row_weights import (
     Records,
     as_number,
     column,
     is_on_hand,
-    is_watched,
     time_or_column,
     weights_at,
     weights_for_rows,

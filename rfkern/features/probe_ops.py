@@ -12,8 +12,8 @@ from ..runtime.probing import is_gaussian
 from ..runtime.request import parse_shape
 from ..runtime.seeds import Seed
 from ..theory.networks import check_dtype, check_state
+from ..theory.watching import is_watched
 from .ops import seeds_for
-from .row_weights import is_watched
 
 
 def probes(

@@ -15,6 +15,7 @@ from ..theory.interpolations import Interpolation
 from ..theory.networks import row_values, state_dtype
 from ..theory.readings import Direct
 from ..theory.scalars import Scalar, checked_time
+from ..theory.watching import is_transformed, is_watched
 
 # From a reading and up to three values, which are all numbers or all tensors.
 Rule: TypeAlias = Callable[..., Weights]
@@ -24,22 +25,6 @@ class Records(NamedTuple):
     """Weights as the step kernel reads them."""
 
     table: Tensor
-
-
-def is_watched() -> bool:
-    """Whether a tracer or a dispatch mode must see each operator."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._get_tracing_state() is not None
-    )
-
-
-def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode differentiation, which the operators have no rules for."""
-    return not torch.compiler.is_compiling() and (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
 
 
 def is_on_hand(t: Any) -> bool:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,40 +29,62 @@ def _tempered(values: Tensor, signal: float) -> Tensor:
     2,000 particles.
     """
     values = values.detach().nan_to_num(nan=torch.finfo(values.dtype).min).mul_(signal)
-    # NumPy's sort is vectorised, and takes a quarter of the time.
-    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
-    ranked = values.gather(1, order)
-    heights = ranked.diff(prepend=ranked[:, :1]).clamp_(max=1).cumsum_(dim=1)
+    order = _order(values)
+    ranked, heights = values.gather(1, order), torch.zeros_like(values)
+    torch.sub(ranked[:, 1:], ranked[:, :-1], out=heights[:, 1:])
+    heights.clamp_(0, 1).cumsum_(dim=1)
     spread = heights.std(dim=1, keepdim=True, correction=0).mul_(math.sqrt(1 - signal))
-    return values.scatter_(1, order, (heights - heights[:, -1:]).div_(spread.clamp_(min=1)))
+    heights.sub_(heights[:, -1:].clone()).mul_(spread.clamp_(min=1).reciprocal_())
+    return values.scatter_(1, order, heights)
+
+
+def _order(values: Tensor) -> Tensor:
+    """Sorts each row of float64s, but for those that differ only in their last few bits."""
+    if not values.is_cpu:
+        return values.argsort()
+    # Those bits carry the index: NumPy sorts integers in a third of the time of its `argsort`.
+    bits, count = values.numpy().view(np.int64), values.shape[1]
+    last = (1 << count.bit_length()) - 1
+    keys = np.where(bits < 0, bits ^ (2**63 - 1), bits)
+    keys &= ~last
+    keys |= np.arange(count)
+    keys.sort()
+    return torch.from_numpy(keys).bitwise_and_(last)
+
+
+def _systematic(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """The particle that each of the spokes (k + uniform)/count falls on."""
+    count = weights.shape[1]
+    before = weights[:, :-1].cumsum(dim=1).mul_(count).sub_(uniforms).ceil_().long()
+    passed = before.new_zeros(len(weights), count + 1)
+    passed.scatter_add_(1, before.clamp_(0, count), before.new_ones(()).expand_as(before))
+    return passed[:, :count].cumsum(dim=1)
 
 
 class Swarm:
-    """Each weight is a ratio of the rewards at two calls, so their product is the last reward."""
+    """A weight is a reward over that at the last resampling, so only the last reward remains."""
 
     def __init__(
         self, log_reward: LogReward, count: int, threshold: float, uniforms: Tensor
     ) -> None:
         self._log_reward, self._threshold, self._uniforms = log_reward, threshold, uniforms
-        self._counted = uniforms.new_zeros(len(uniforms), count)  # The log reward weighed so far.
-        self._log_weights = torch.full_like(self._counted, -math.log(count))
-        self._log_mean = uniforms.new_zeros(len(uniforms))
+        self._counted = uniforms.new_zeros(len(uniforms), count)  # Log rewards, when resampled.
+        self._log_mean = uniforms.new_zeros(len(uniforms), 1)
         self._sizes: list[Tensor] = []
         self._own = torch.arange(count, device=uniforms.device)
         self._firsts = count * torch.arange(len(uniforms), device=uniforms.device)[:, None]
 
     def advance(self, data: Tensor, signal: float) -> Tensor:
         """Weigh a prediction. Returns each row's ancestor, or an empty tensor if no row moves."""
-        weights, count = self._weigh(_tempered(self._rewards(data), signal)), len(self._own)
-        due = self._sizes[-1] < self._threshold * count
+        values = _tempered(self._rewards(data), signal)
+        weights, log_mean = self._weigh(values)
+        due = self._sizes[-1] < self._threshold * len(self._own)
         if due.is_cpu and not due.any():  # A device would have to be waited for.
             return self._own[:0]
-        spokes = (self._own + self._uniforms[:, len(self._sizes) - 1, None]).div_(count)
-        drawn = torch.searchsorted(weights.cumsum_(dim=1), spokes).clamp_(max=count - 1)
-        ancestors = drawn.where(due, self._own)
-        self._counted = self._counted.gather(1, ancestors)
-        self._log_weights.masked_fill_(due, -math.log(count))
-        return ancestors.add_(self._firsts).view(-1)
+        drawn = _systematic(weights, self._uniforms[:, len(self._sizes) - 1, None])
+        self._counted = values.gather(1, drawn).where(due, self._counted)
+        self._log_mean = log_mean.where(due, self._log_mean)
+        return drawn.where(due, self._own).add_(self._firsts).view(-1)
 
     def finish(self, samples: Tensor) -> Steered:
         values = self._rewards(
@@ -74,17 +97,17 @@ class Swarm:
                 f"log_reward rules out every particle of problem {problem}. "
                 "Use more particles, or a reward that falls off gradually."
             )
-        weights = self._weigh(values)
+        weights, log_mean = self._weigh(values)
         sizes = torch.cat(self._sizes, dim=1)
-        return Steered(samples.unflatten(0, weights.shape), weights, sizes, self._log_mean)
+        return Steered(samples.unflatten(0, weights.shape), weights, sizes, log_mean[:, 0])
 
     def _rewards(self, x: Tensor) -> Tensor:
         return log_rewards(self._log_reward, x).to(self._counted).view_as(self._counted)
 
-    def _weigh(self, values: Tensor) -> Tensor:
-        log_weights = (values - self._counted).add_(self._log_weights)
-        self._counted, self._log_weights = values, log_weights.log_softmax(dim=1)
-        self._log_mean += log_weights.amax(dim=1) - self._log_weights.amax(dim=1)
-        weights = self._log_weights.exp()
-        self._sizes.append(weights.square().sum(dim=1, keepdim=True).reciprocal_())
-        return weights
+    def _weigh(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights, and the estimate of log E[r] that they give."""
+        log_weights = values - self._counted
+        weights = log_weights.softmax(dim=1)
+        self._sizes.append(torch.linalg.vector_norm(weights, dim=1, keepdim=True).pow_(-2))
+        largest, log_largest = weights.amax(1, keepdim=True), log_weights.amax(1, keepdim=True)
+        return weights, self._log_mean + log_largest - (largest * len(self._own)).log()

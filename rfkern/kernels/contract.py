@@ -137,15 +137,16 @@ class Backend(ABC):
     def make_probes(self, probes: Probes, dest: Tensor) -> Tensor:
         """Fill the contiguous `dest`, of shape (probes, rows, ...)."""
         if dest.numel():
-            one_seed = not isinstance(probes.seed, Tensor) or len(probes.seed) == 1
-            self.probe(probes, dest.view(len(dest), 1 if one_seed else dest.shape[1], -1), None)
+            count, rows = dest.shape[:2]
+            one_seed = not isinstance(probes.seed, Tensor) or probes.seed.numel() == 1
+            self.probe(probes, _viewed(dest, count, 1 if one_seed else rows), None)
         return dest
 
     def reduce_probes(self, probes: Probes, values: Tensor, total: Tensor) -> Tensor:
         """Add each row's probe·values to the contiguous `total`, of shape (probes, rows)."""
         if not values.numel():
             return total
-        values = values.resolve_neg().contiguous().view(*total.shape, -1)
+        values = _viewed(values.resolve_neg().contiguous(), *total.shape)
         if values.shape[2] <= PIECE:
             self.probe(probes, values, total)
             return total
@@ -189,6 +190,11 @@ class Backend(ABC):
     def merge(self, held: Tensor, given: Tensor, coarse: torch.dtype) -> None:
         """Copy `given` to `held`, except where it is only `held` rounded to `coarse`."""
         torch.where(held.to(coarse) == given, held, given.to(held.dtype), out=held)
+
+
+def _viewed(values: Tensor, count: int, rows: int) -> Tensor:
+    shape = values.shape
+    return values if len(shape) == 3 and shape[1] == rows else values.view(count, rows, -1)
 
 
 def rows_and_width(shape: torch.Size) -> tuple[int, int]:

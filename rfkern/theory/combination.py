@@ -53,7 +53,10 @@ class Combination:
         terms = [(w, operands[n]) for n, w in self.weights.items() if not _is(w, 0)]
         (weight, first), *rest = terms or [(0.0, operands[0])]
         total = first if first is operands[0] else first.expand_as(operands[0])
-        total = total if rest and _is(weight, 1) else weight * total
+        if not _is(weight, 1):
+            total = weight * total
+        elif not rest:
+            total = total.clone()  # Unlike a product, it costs the backward pass nothing.
         for weight, operand in rest:
             if isinstance(weight, Tensor):
                 total = torch.addcmul(total, weight, operand)

@@ -135,7 +135,7 @@ class Flow:
         """dx/dt at (x, t), whatever the network predicts."""
         if self.deformation is not None:
             return self.predict(x, t, cond).velocity
-        return self._read(*self._checked(x, t, cond)).velocity()
+        return self._read_at(x, t, cond).velocity()
 
     def convert(self, interpolation: Interpolation) -> "Flow":
         """The same flow read on another interpolation, with the same end points and no training."""
@@ -188,7 +188,7 @@ class Flow:
         reward = log_reward if by is None else lambda data: log_reward(by.push(data, 1.0))
         reading = Direct(self.interpolation, "v", span)
         inner = self._with(deformation=None, net=differentiable(self.net) if jacobian else self.net)
-        net = rewarded(inner.predict, reading, self.source, reward, jacobian)
+        net = rewarded(inner._read_at, reading, self.source, reward, jacobian)
         absorbed = dict.fromkeys(["time", "guidance", "tilted"])
         return self._with(net=wrapping(self.net, net), reading=reading, **absorbed)
 
@@ -270,6 +270,10 @@ class Flow:
         shape, output = x.shape, self.net(x, times, **cond)
         check_output(output, shape)
         return output
+
+    def _read_at(self, x: Tensor, t: Scalar, cond: Cond | None) -> Read:
+        """`predict` with its sums put off, for a flow that is not deformed."""
+        return self._read(*self._checked(x, t, cond))
 
     def _read(self, x: Tensor, t: Scalar, cond: Cond, dtype: torch.dtype) -> Read:
         operands: list[Tensor] = []

@@ -53,6 +53,14 @@ def row_values(name: str, values: Tensor, x: Tensor) -> Tensor:
     return values.to(x.device, state_dtype(x.dtype)).reshape(values.numel(), *[1] * (x.ndim - 1))
 
 
+def row_sums(x: Tensor) -> Tensor:
+    rows = x.reshape(len(x), x.shape[1:].numel())
+    # On a CPU, torch takes up to eight times as long to sum many short rows as to add columns.
+    if rows.is_cpu and not torch.compiler.is_compiling() and 1 < rows.shape[1] <= 4 < len(x) // 256:
+        return functools.reduce(torch.add, rows.unbind(dim=1))
+    return rows.sum(dim=1)
+
+
 def wrapping(net: Network, wrapper: Network) -> Network:
     """Marks `wrapper` as standing for `net`, whose weights then decide its dtype and device."""
     wrapper.wrapped_network = net  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .interpolations import Point
+from .networks import row_sums
 from .source import Source
 
 
@@ -24,7 +25,7 @@ class Prior:
     def log_prob(self, z: Tensor) -> Tensor:
         centred = (z - self._mean(z)) / self._spread
         weighted = centred if self.source is None else self.source.precision(centred)
-        squares = (centred * weighted).reshape(len(z), z.shape[1:].numel()).sum(dim=1)
+        squares = row_sums(centred * weighted)
         return z.shape[1:].numel() / 2 - squares / 2 - self.entropy(z)
 
     def entropy(self, like: Tensor) -> float | Tensor:

@@ -10,11 +10,12 @@ from torch import Tensor
 from .combination import Combination
 from .cond import Cond, map_leaves
 from .differentiating import plain_attention, savable
-from .networks import Network, row_values, wrapping
-from .prediction import Prediction
+from .networks import Network, wrapping
+from .prediction import Read
 from .readings import Direct
 from .scalars import clamp
 from .source import Source
+from .watching import is_transformed, is_watched
 
 # From a batch of data to one log reward for each row.
 LogReward: TypeAlias = Callable[[Tensor], Tensor]
@@ -64,36 +65,45 @@ def _gradient(total: Tensor, x: Tensor, recording: bool) -> Tensor:
     raise ValueError("log_reward has no gradient in x. Use rfkern.steer, which needs none.")
 
 
+def _shared(t: Tensor) -> Tensor:
+    """One time, if all rows have it. Torch is slow to broadcast a column over short rows."""
+    if not t.is_cpu or t.requires_grad or is_watched() or is_transformed() or len(t) < 2:
+        return t
+    least, most = t.aminmax()
+    return t[:1] if least == most else t
+
+
 def rewarded(
-    predict: Callable[[Tensor, Tensor, Cond], Prediction],
+    read_at: Callable[[Tensor, Tensor, Cond], Read],
     reading: Direct,
     source: Source | None,
     log_reward: LogReward,
     jacobian: bool,
 ) -> Network:
-    """A network for `reading`, whose score has ∇ log r(x1(x)) added to that of `predict`."""
+    """A network for `reading`, whose score has ∇ log r(x1(x)) added to that of `read_at`."""
 
     def net(x: Tensor, t: Tensor, **cond: Any) -> Tensor:
-        recording, now = torch.is_grad_enabled(), reading.interpolation.at(row_values("t", t, x))
+        recording = torch.is_grad_enabled()
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(jacobian or recording),
             plain_attention(recording and x.requires_grad),
         ):
             x = x.to(t.dtype, copy=True).requires_grad_(jacobian or x.requires_grad)
-            read = predict(x, savable(t), map_leaves(savable, cond))
+            read = read_at(x, savable(_shared(t)), map_leaves(savable, cond))
+            data, now = read.data.of(read.operands), read.now
+            with torch.set_grad_enabled(recording):  # Now, since the reward may call the network.
+                untilted = reading.output(read.data, read.noise, now).of(read.operands)
             with torch.enable_grad():
-                data = read.data.requires_grad_()
-                total = log_rewards(log_reward, data).sum()
+                total = log_rewards(log_reward, data.requires_grad_()).sum()
                 gradient = _gradient(total, x if jacobian else data, recording)
         gradient = gradient if source is None else source.covary(gradient)
         if jacobian:
             divisor = now.alpha + clamp(_LEAST_RATIO * now.beta - now.alpha, low=0.0)
         else:  # Data of unit variance has the Jacobian α/(α² + β²), which stands in.
             divisor = now.alpha**2 + now.beta**2
-        x1, x0, push = Combination.basis(3)
-        push = (now.beta / divisor) * push
-        output = reading.output(x1 + now.beta * push, x0 - now.alpha * push, now)
-        return output.of([read.data, read.noise, gradient])
+        output, push = Combination.basis(2)
+        change = reading.output(now.beta * push, -now.alpha * push, now)
+        return (output + (now.beta / divisor) * change).of([untilted, gradient])
 
     return net

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributions import Distribution, Independent, MultivariateNormal, Normal
 
 from .devices import Resident
-from .networks import Network, check_output, wrapping
+from .networks import Network, check_output, row_sums, wrapping
 
 
 class SourceKind(NamedTuple):
@@ -92,7 +92,7 @@ class Source:
         factor = self.factor.like(like)
         if self.dense:
             return factor.diagonal().log().sum()
-        return factor.log().expand_as(like).reshape(len(like), like.shape[1:].numel()).sum(dim=1)
+        return row_sums(factor.log().expand_as(like))
 
     def _times(self, x: Tensor, factor: Tensor) -> Tensor:
         if not self.dense:

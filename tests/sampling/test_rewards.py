@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import rfkern as rf
+from rfkern.features.swarm import _order, _systematic
 from tests.support import SmallNet, each_interpolation, log_mean_reward, tilted
 
 F64 = {"dtype": torch.float64}
@@ -183,3 +184,47 @@ def test_a_flows_own_values_may_be_one_for_each_problem(mixture):
         )
 
     assert_close(steered(slice(2)).samples[1:], steered(slice(1, 2)).samples)
+
+
+@pytest.mark.parametrize("jacobian", [True, False])
+def test_tilt_by_gives_a_row_the_same_velocity_beside_equal_times_or_others(mixture, x0, jacobian):
+    flow, times = mixture.flow().tilt_by(log_reward, jacobian=jacobian), torch.rand(16, **F64)
+    mixed = flow.velocity(x0, times)
+    for row in (0, 7, 15):
+        assert_close(flow.velocity(x0, times[row].repeat(16))[row], mixed[row])
+
+
+def test_a_reward_may_call_a_network_that_reuses_its_output(mixture, x0):
+    plain, buffer = mixture.flow(), torch.empty_like(x0)
+
+    def reusing(x, t):
+        return buffer.copy_(plain.net(x.detach(), t))
+
+    def reward(x):
+        reusing(x, torch.ones(len(x), **F64))
+        return log_reward(x)
+
+    ours = rf.Flow(reusing).tilt_by(reward, jacobian=False)
+    assert_close(
+        ours.velocity(x0, 0.4), plain.tilt_by(log_reward, jacobian=False).velocity(x0, 0.4)
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2, 7, 1000])
+def test_resampling_gives_each_spoke_the_particle_that_it_falls_on(count):
+    weights = (8 * torch.randn(50, count, **F64)).softmax(dim=1)
+    weights[:, 1::3] = 0
+    weights, uniforms = weights / weights.sum(dim=1, keepdim=True), torch.rand(50, 1, **F64)
+    spokes = (torch.arange(count) + uniforms) / count
+    assert torch.equal(
+        _systematic(weights, uniforms), torch.searchsorted(weights.cumsum(1), spokes)
+    )
+
+
+@pytest.mark.parametrize("count", [1, 5, 8, 5000])
+def test_particles_are_ranked_whatever_the_size_and_sign_of_their_rewards(count):
+    values = torch.randn(3, count).double() * 10.0 ** torch.randint(-30, 30, (3, count))
+    values[0, ::2], values[1, ::3] = 0.0, torch.finfo(torch.float64).min
+    order = _order(values)
+    assert torch.equal(order.sort().values, torch.arange(count).expand(3, -1))
+    assert_close(values.gather(1, order), values.sort().values, rtol=1e-11, atol=0)

@@ -72,6 +72,17 @@ def test_every_method_with_a_target_and_an_eta_for_each_row(mixture, target, met
         )
 
 
+@each_method
+def test_many_short_rows_with_shuffled_etas_each_get_their_own(method):
+    flow, aim = rf.Flow(lambda x, t: x.sin() + t[:, None], **F64), torch.randn(1, 5, **F64)
+    etas = torch.tensor([-0.2, 0, 0.5, 3], **F64)[torch.randint(4, (1500,))]
+    options = {"start": (1500, 5), "steps": 4, "method": method, "seed": 1}
+    together = rf.sample(flow.tilt(aim, etas), **options)
+    for eta in etas.unique():
+        alike = rf.sample(flow.tilt(aim, eta.item()), **options)
+        assert_close(together[etas == eta], alike[etas == eta])
+
+
 @pytest.mark.parametrize("width", [2, 7, 64])
 def test_equal_etas_for_each_row_are_one_eta(target, width):
     flow, aim = target.flow(lambda x, t: x.sin() + t[:, None]), torch.randn(1, width)

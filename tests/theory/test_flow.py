@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import rfkern as rf
+from rfkern.theory.networks import row_sums
 from tests.support import PREDICTIONS, each_interpolation
 
 X = torch.tensor([[0.3, -0.4]], dtype=torch.float64)
@@ -131,3 +132,13 @@ def test_a_velocity_compiles_whole_for_any_number_of_times():
     compiled = torch.compile(lambda x, t: flow.velocity(x, t), fullgraph=True, backend="aot_eager")
     for t in [k / 12 for k in range(12)]:
         torch.testing.assert_close(compiled(x, t), -torch.pi / 2 * t * x)
+
+
+@pytest.mark.parametrize(
+    "shape", [(0, 3), (5, 0), (7,), (2000, 1), (2000, 3), (2000, 2, 2), (9, 3)]
+)
+def test_row_sums_of_short_rows_and_of_others(shape):
+    x = torch.randint(-9, 9, shape).double().requires_grad_()
+    sums = row_sums(x)
+    assert sums.tolist() == [float(row.sum()) for row in x.detach()]
+    assert torch.equal(torch.autograd.grad(sums.sum(), x)[0], torch.ones_like(x))

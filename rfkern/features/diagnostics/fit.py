@@ -17,7 +17,7 @@ from ...theory.methods.base import check_free_of_grid
 from ...theory.readings import Span, velocity
 from ..ops import noise
 from ..sampling import sample
-from .local import affine_point, covaried, difference, placed, savables, trace
+from .local import affine_point, covaried, data_at, difference, placed, savables, trace
 from .paths import NODES, RK4_METHOD
 from .profile import Nodes, Profile, inner, node_seed, squared
 
@@ -39,7 +39,7 @@ class _Pairs(NamedTuple):
 
     def at(self, t: float) -> tuple[Point, Tensor]:
         now = affine_point(self.flow, t)
-        return now, now.alpha * self.data + now.beta * self.noise
+        return now, (now.alpha * self.data).add_(self.noise, alpha=float(now.beta))
 
 
 def least_loss(
@@ -63,7 +63,7 @@ def least_loss(
 
         def data(u: Tensor) -> Tensor:
             shifted = u if flow.source is None else x + covaried(flow, u - x)
-            return flow.predict(shifted, t, savables(cond)).data
+            return data_at(flow, shifted, t, savables(cond))
 
         spread = trace(flow, data, x, probes, estimator, node_seed(pairs.seed, node))
         return _speed(now) ** 2 / now.alpha * spread
@@ -86,7 +86,9 @@ def kl_divergence(
     """
     pairs = _Pairs.of(flow, data, seed)
     check_flow(other)
-    if not torch.allclose(pairs.noise, _Pairs.of(other, data, pairs.seed).noise.to(pairs.noise)):
+    if other.source is not flow.source and not torch.allclose(
+        pairs.noise, _Pairs.of(other, data, pairs.seed).noise.to(pairs.noise)
+    ):
         raise ValueError("The two flows must have the same source.")
     affine_point(other, 0.0)
     if other.interpolation != flow.interpolation:
@@ -94,7 +96,7 @@ def kl_divergence(
 
     def rate(_: int, t: float) -> Tensor:
         now, x = pairs.at(t)
-        gap = flow.predict(x, t, cond).data - other.predict(x, t, cond).data.to(x)
+        gap = data_at(flow, x, t, cond) - data_at(other, x, t, cond).to(x)
         weighted = gap if flow.source is None else flow.source.precision(gap)
         return now.alpha * _speed(now) / now.beta**3 * inner(gap, weighted)
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...theory.networks import row_sums
 from ...theory.readings import Span
 from ...theory.steps import parse_count
 from ..divergence import Estimate
@@ -46,11 +47,11 @@ class Nodes(NamedTuple):
         """`integrand(node, t)` has a value for each row, and rows are independent."""
         with torch.no_grad():
             rows = torch.stack([integrand(*node).cpu() for node in enumerate(self.times)]).double()
-        if not rows.isfinite().all():
-            node, row = (~rows.isfinite()).nonzero()[0].tolist()
-            raise FloatingPointError(
-                f"The {name} is not finite in row {row} at t={self.times[node]:g}."
-            )
+        if not rows.sum().isfinite():  # A tenth of the time of looking at each.
+            for node, row in (~rows.isfinite()).nonzero()[:1].tolist():
+                raise FloatingPointError(
+                    f"The {name} is not finite in row {row} at t={self.times[node]:g}."
+                )
         total, each = mean_of(self.weights @ rows), mean_of(rows)
         times = rows.new_tensor(self.times)
         return Profile(total.value, total.stderr, name, times, each.value, each.stderr)
@@ -72,7 +73,7 @@ def mean_of(values: Tensor) -> Estimate:
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    return (a * b).reshape(len(a), a.shape[1:].numel()).sum(dim=1)
+    return row_sums(a * b)
 
 
 def squared(x: Tensor) -> Tensor:
