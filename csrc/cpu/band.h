@@ -8,6 +8,8 @@ namespace rfkern::RF_ISA {
 
 // Wider rows are quicker on their own.
 constexpr int kWidestInBand = 96;
+// A band stays in the cache, and a multiple of 16 rows fills whole vectors.
+constexpr int kBandElements = 4096, kBandRowMultiple = 16;
 
 template <class T>
 struct Band {
@@ -20,8 +22,8 @@ struct Band {
 
   // The longest that begins at row `first` and stops before `end`.
   RF_INLINE Band(const Launch& launch, int64_t first, int64_t end) : first(first) {
-    // Some 4,096 elements stay in the cache, and 16 rows fill whole vectors.
-    rows = least(end - first, least<int64_t>(kMostRows, 4096 / launch.width / 16 * 16));
+    const int fitting = kBandElements / launch.width / kBandRowMultiple * kBandRowMultiple;
+    rows = least<int64_t>(end - first, least(kMostRows, fitting));
     records[0] = record_of<T>(launch, row_of(launch, first));
     launch.row_table ? follow_table(launch) : follow_records(launch);
   }
@@ -59,7 +61,8 @@ struct Band {
     }
   }
 
-  // Ends the band before a row that uses other operands. A record with no planes may be a head.
+  // Ends the band before a row that uses other operands. It reads past a head only where the head
+  // has planes, since a table may hold nothing but heads.
   template <class RecordOf>
   RF_INLINE void keep_alike(const RecordOf record_of) {
     const Record<T>& lead = *records[0];
@@ -74,14 +77,19 @@ struct Band {
         return out < uses.writes() &&
                differ(record.writes[out].mix.plane, lead.writes[out].mix.plane);
       };
+      static_assert(kMaxWrites == 3);
       if (moved(0) || moved(1) || moved(2)) break;
     }
     rows = count;
   }
 };
 
+// The most values that `spread` stores at once.
+template <class T>
+constexpr int kSpreadStore = kLanes<T> < 4 ? 4 : kLanes<T>;
+
 // Gives each of `count` elements, from element `at` on, the value of its row. It stores whole
-// vectors, which the next row partly overwrites, so `out` needs room for one more.
+// vectors, which the next row partly overwrites, so `out` needs room for `kSpreadStore` more.
 template <class T, class ValueOf>
 RF_INLINE void spread(const ValueOf& value_of, int64_t width, int64_t at, int count, T* out) {
   int64_t row = at / width, i = 0, end = width - at % width;

@@ -58,7 +58,7 @@ class Span {
   // The terms of an output: first the planes that are read.
   static constexpr int kSource = kMaxReads, kTarget = kSource + 1, kNoise = kSource + 2;
   static constexpr int kTerms = kSource + 3;
-  using Line = T[kTile + kLanes<T>];
+  using Line = T[kTile + kSpreadStore<T>];
 
   // A local copy of the record and the addresses, which the compiler knows no store can change.
   // Output 0 is the destination.
@@ -191,7 +191,8 @@ class Span {
 
   RF_INLINE const T* noise_at(NoiseTile<T>& noise, int64_t at, int count) const {
     const int64_t width = launch_.width;
-    if (!(Varying && !band_->one_stream) && !launch_.seed_per_row) {
+    const bool one_stream = !Varying || band_->one_stream;
+    if (one_stream && !launch_.seed_per_row) {
       return noise.of_seed(seed_of(launch_, 0), row_.offset + at, count);
     }
     const uint64_t seed = seed_of(launch_, row_.slot);

@@ -40,7 +40,7 @@ RF_INLINE void write_times(const Launch& launch, const Row& row, int64_t count, 
 }
 
 template <class T>
-void write_time(const Launch& launch, const Row& row, int64_t count) {
+void write_shared_time(const Launch& launch, const Row& row, int64_t count) {
   const T time = head_of<T>(launch, row).next_time;
   write_times<T>(launch, row, count, [time](int64_t) { return time; });
 }
@@ -53,7 +53,7 @@ void run_bands(const Launch launch, int64_t first, int64_t last) {
     const Row row = row_of(launch, first);
     if (band.one_record) {
       run_span<T>(launch, row, 0, band.rows * launch.width, &band);
-      write_time<T>(launch, row, band.rows);
+      write_shared_time<T>(launch, row, band.rows);
     } else {
       run_span<T, true>(launch, row, 0, band.rows * launch.width, &band);
       write_times<T>(launch, row, band.rows,
@@ -73,14 +73,14 @@ void run_range(const Launch& launch, int64_t begin, int64_t end) {
     const bool streaming = launch.rows * width >= kStreamingElements &&
                            launch.dest != launch.source && uintptr_t(launch.dest) % 64 == 0;
     run_span<T>(launch, row_of(launch, 0), begin, end, nullptr, streaming);
-    return write_time<T>(launch, row_of(launch, first), last - first);
+    return write_shared_time<T>(launch, row_of(launch, first), last - first);
   }
   if (width <= kWidestInBand) return run_bands<T>(launch, first, last);
   for (int64_t index = begin / width; index * width < end; ++index) {
     const Row row = row_of(launch, index);
     const int64_t from = begin > index * width ? begin - index * width : 0;
     run_span<T>(launch, row, from, least(width, end - index * width));
-    if (from == 0) write_time<T>(launch, row, 1);
+    if (from == 0) write_shared_time<T>(launch, row, 1);
   }
 }
 

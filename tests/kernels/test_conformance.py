@@ -213,6 +213,23 @@ def test_a_merge_takes_the_edits_and_keeps_the_precision_of_the_rest(kernel, coa
     torch.testing.assert_close(held, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [*range(1, 10), 15, 17, 73])
+def test_thousands_of_short_rows_each_get_their_own_weights_and_scale(kernel, dtype, width):
+    backend, device = kernel
+    rows, flags = 3000, record.SOURCE | record.TARGET | record.GUIDED
+    on_source, on_target, scales = torch.randint(9, (3, rows, 1), device=device).to(dtype)
+    source, null, aim = values = torch.randint(9, (3, rows, width), device=device).to(dtype)
+    table, plane = aim.new_zeros(rows, record.WORDS), aim.new_empty(1, rows * width)
+    table[:, record.USES] = uses = record.uses(flags, writes=1)
+    weights, write = torch.cat([on_source, on_target], dim=1), record.OUTPUTS + record.OUTPUT_WORDS
+    table[:, record.OUTPUTS : record.OUTPUTS + 2], table[:, write : write + 2] = weights, -weights
+    operands = Operands(rows, width, table, plane, scales=scales, target=aim, record_per_row=True)
+    backend.bind(operands)(0, uses, values[:2], dest := torch.empty_like(aim))
+    assert torch.equal(dest, on_source * (null + scales * (source - null)) + on_target * aim)
+    assert torch.equal(plane.view_as(dest), -dest)
+
+
 def test_operands_that_a_kernel_would_overrun_are_refused():
     table = torch.zeros(1, record.WORDS)
     with pytest.raises(ValueError, match="times must be 4 or more"):

@@ -1,7 +1,7 @@
 """Diagnostics of a flow's own trajectories. They need no data."""
 
 import dataclasses
-from functools import cache, partial
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,7 +17,7 @@ from ...theory.methods import RK4, Method
 from ...theory.methods.base import check_free_of_grid
 from ..divergence import Estimate
 from ..sampling import trajectory
-from .local import Curvature, placed, savables, trace
+from .local import curvature, placed, savables, trace
 from .profile import Nodes, Profile, mean_of, node_seed, squared
 
 RK4_METHOD = RK4()
@@ -74,14 +74,12 @@ def mean_curvature(
 ) -> Profile:
     """∫ E‖∂v/∂t + (∇v)·v‖ dt. Its integrand shows where Euler's steps should be short."""
     paths = _Paths.of(flow, start, nodes, method, seed, cond)
-    curvature, times = Curvature(flow, estimator, cond), paths.nodes.times
-
-    @cache
-    def size(node: int) -> Tensor:
-        return squared(curvature(paths.states[node], times[node])).sqrt()
-
-    size(len(times) // 2)  # The first call decides how, and near an end a time may be clamped.
-    return paths.nodes.integrate("curvature", lambda node, _: size(node))
+    return paths.nodes.integrate(
+        "curvature",
+        lambda k, t: squared(
+            curvature(flow, paths.states[k], t, estimator=estimator, cond=cond)
+        ).sqrt(),
+    )
 
 
 def entropy(
