@@ -176,4 +176,5 @@ def _for_each_row(name: str, values: Tensor, times: Tensor) -> Tensor:
 
 
 def _mean_square(x: Tensor) -> Tensor:
-    return row_sums(x.to(state_dtype(x.dtype)).square()) / x[0].numel()
+    size = x.abs() if x.is_complex() else x
+    return row_sums(size.to(state_dtype(size.dtype)).square()) / x.shape[1:].numel()

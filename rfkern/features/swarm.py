@@ -29,36 +29,41 @@ def _tempered(values: Tensor, signal: float) -> Tensor:
     2,000 particles.
     """
     values = values.detach().nan_to_num(nan=torch.finfo(values.dtype).min).mul_(signal)
-    order = _order(values)
-    ranked, heights = values.gather(1, order), torch.zeros_like(values)
+    order, ranked = _ranked(values)
+    heights = torch.zeros_like(values)
     torch.sub(ranked[:, 1:], ranked[:, :-1], out=heights[:, 1:])
-    heights.clamp_(0, 1).cumsum_(dim=1)
+    heights.clamp_(max=1).cumsum_(dim=1)
     spread = heights.std(dim=1, keepdim=True, correction=0).mul_(math.sqrt(1 - signal))
     heights.sub_(heights[:, -1:].clone()).mul_(spread.clamp_(min=1).reciprocal_())
     return values.scatter_(1, order, heights)
 
 
-def _order(values: Tensor) -> Tensor:
-    """Sorts each row of float64s, but for those that differ only in their last few bits."""
-    if not values.is_cpu:
-        return values.argsort()
-    # Those bits carry the index: NumPy sorts integers in a third of the time of its `argsort`.
-    bits, count = values.numpy().view(np.int64), values.shape[1]
-    last = (1 << count.bit_length()) - 1
-    keys = np.where(bits < 0, bits ^ (2**63 - 1), bits)
-    keys &= ~last
-    keys |= np.arange(count)
-    keys.sort()
-    return torch.from_numpy(keys).bitwise_and_(last)
+def _ranked(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The order that sorts each row of finite float64s, and the sorted rows."""
+    if values.is_cpu:
+        # NumPy sorts integers in a third of the time of its `argsort`, so each value's last bits
+        # give way to its index. That serves unless two values differ in those bits alone.
+        bits, count = values.numpy().view(np.int64), values.shape[1]
+        index_mask = (1 << count.bit_length()) - 1
+        keys = np.where(bits < 0, bits ^ (2**63 - 1), bits)
+        keys &= ~index_mask
+        keys |= np.arange(count)
+        keys.sort()
+        order = torch.from_numpy(keys).bitwise_and_(index_mask)
+        ranked = values.gather(1, order).numpy()
+        if (ranked[:, 1:] >= ranked[:, :-1]).all():
+            return order, torch.from_numpy(ranked)
+    order = torch.from_numpy(values.numpy().argsort()) if values.is_cpu else values.argsort()
+    return order, values.gather(1, order)
 
 
 def _systematic(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """The particle that each of the spokes (k + uniform)/count falls on."""
+    """The particle that each spoke (k + uniform)/count falls on: how many end before it."""
     count = weights.shape[1]
-    before = weights[:, :-1].cumsum(dim=1).mul_(count).sub_(uniforms).ceil_().long()
-    passed = before.new_zeros(len(weights), count + 1)
-    passed.scatter_add_(1, before.clamp_(0, count), before.new_ones(()).expand_as(before))
-    return passed[:, :count].cumsum(dim=1)
+    next_spoke = weights[:, :-1].cumsum(dim=1).mul_(count).sub_(uniforms).ceil_().long()
+    ended = next_spoke.new_zeros(len(weights), count + 1)
+    ended.scatter_add_(1, next_spoke.clamp_(0, count), ended.new_ones(()).expand_as(next_spoke))
+    return ended[:, :count].cumsum(dim=1)
 
 
 class Swarm:

@@ -56,7 +56,8 @@ def row_values(name: str, values: Tensor, x: Tensor) -> Tensor:
 def row_sums(x: Tensor) -> Tensor:
     rows = x.reshape(len(x), x.shape[1:].numel())
     # On a CPU, torch takes up to eight times as long to sum many short rows as to add columns.
-    if rows.is_cpu and not torch.compiler.is_compiling() and 1 < rows.shape[1] <= 4 < len(x) // 256:
+    eager_on_cpu = rows.is_cpu and not torch.compiler.is_compiling()
+    if eager_on_cpu and len(rows) > 1024 and 2 <= rows.shape[1] <= 4:
         return functools.reduce(torch.add, rows.unbind(dim=1))
     return rows.sum(dim=1)
 

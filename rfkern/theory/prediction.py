@@ -42,11 +42,14 @@ class Read(NamedTuple):
     now: Point
     operands: list[Tensor]
 
+    def data_alone(self) -> Tensor:
+        return self.data.of(self.operands)
+
     def velocity(self) -> Tensor:
         return velocity(self.data, self.noise, self.now).of(self.operands)
 
     def prediction(self, source: Source | None) -> Prediction:
-        data, noise, now = self.data.of(self.operands), self.noise.of(self.operands), self.now
+        data, noise, now = self.data_alone(), self.noise.of(self.operands), self.now
 
         def score() -> Tensor:
             if isinstance(now.beta, float) and now.beta == 0:

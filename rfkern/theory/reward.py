@@ -91,7 +91,7 @@ def rewarded(
         ):
             x = x.to(t.dtype, copy=True).requires_grad_(jacobian or x.requires_grad)
             read = read_at(x, savable(_shared(t)), map_leaves(savable, cond))
-            data, now = read.data.of(read.operands), read.now
+            data, now = read.data_alone(), read.now
             with torch.set_grad_enabled(recording):  # Now, since the reward may call the network.
                 untilted = reading.output(read.data, read.noise, now).of(read.operands)
             with torch.enable_grad():

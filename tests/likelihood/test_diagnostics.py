@@ -236,21 +236,14 @@ def test_curvature_of_a_network_that_rounds_its_time():
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5)
 
 
-def test_mean_curvature_of_networks_that_round_or_clamp_their_time():
-    def each(net):
-        return diagnostics.mean_curvature(rf.Flow(net), DATA[:8], nodes=9).values
+def test_mean_curvature_of_a_network_that_rounds_only_its_early_times():
+    def net(x, t):
+        return FLOW.net(x, t.where(t > 0.3, (1e7 * t).round() / 1e7))
 
-    exact = each(FLOW.net)
-    rounded = each(lambda x, t: FLOW.net(x, (1e7 * t).round() / 1e7))
-    torch.testing.assert_close(rounded, exact, rtol=1e-3, atol=1e-4)
-    # The clamp moves the paths, so the same states are taken again from them.
-    clamped = rf.Flow(lambda x, t: FLOW.net(x, t.clamp(min=0.05)))
-    found = diagnostics.mean_curvature(clamped, DATA[:8], nodes=9)
-    times = found.times.tolist()
-    states = rf.trajectory(clamped, DATA[:8], steps=[0, *times, 1], method=rf.RK4()).states
-    for node in range(1, 9):
-        size = diagnostics.curvature(FLOW, states[node + 1], times[node]).norm(dim=1).mean()
-        torch.testing.assert_close(found.values[node], size)
+    # With 9 nodes, the first is far enough from t = 0 for a central difference.
+    profile = partial(diagnostics.mean_curvature, start=DATA[:8], nodes=9)
+    ours, exact = (profile(rf.Flow(f)) for f in (net, FLOW.net))
+    torch.testing.assert_close(ours.values, exact.values, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("t", [0.2, 0.199, 0.201, 0.8])

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import rfkern as rf
-from rfkern.features.swarm import _order, _systematic
+from rfkern.features.swarm import _ranked, _systematic
 from tests.support import SmallNet, each_interpolation, log_mean_reward, tilted
 
 F64 = {"dtype": torch.float64}
@@ -222,9 +222,22 @@ def test_resampling_gives_each_spoke_the_particle_that_it_falls_on(count):
 
 
 @pytest.mark.parametrize("count", [1, 5, 8, 5000])
-def test_particles_are_ranked_whatever_the_size_and_sign_of_their_rewards(count):
+@pytest.mark.parametrize("offset", [0, 1e12])
+def test_particles_are_ranked_whatever_the_size_and_sign_of_their_rewards(count, offset):
     values = torch.randn(3, count).double() * 10.0 ** torch.randint(-30, 30, (3, count))
     values[0, ::2], values[1, ::3] = 0.0, torch.finfo(torch.float64).min
-    order = _order(values)
+    values[2] = offset + torch.randn(count, **F64)
+    order, ranked = _ranked(values)
     assert torch.equal(order.sort().values, torch.arange(count).expand(3, -1))
-    assert_close(values.gather(1, order), values.sort().values, rtol=1e-11, atol=0)
+    assert torch.equal(ranked, values.sort().values)
+    assert torch.equal(ranked, values.gather(1, order))
+
+
+def test_a_constant_in_the_log_reward_changes_nothing(mixture):
+    def steered(constant):
+        options = {"particles": 5000, "steps": 10, "seed": 0}
+        return rf.steer(mixture.flow(**F64), (1, 2), lambda x: log_reward(x) + constant, **options)
+
+    plain, shifted = steered(0), steered(-1e9)
+    assert_close(shifted.effective_sizes, plain.effective_sizes, rtol=1e-3, atol=0)
+    assert_close(shifted.log_mean_reward + 1e9, plain.log_mean_reward, rtol=0, atol=1e-3)

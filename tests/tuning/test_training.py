@@ -234,3 +234,9 @@ def test_the_loss_compiles_whole():
     torch.testing.assert_close(
         compiled(flow, data, noise, t=t), training.flow_loss(flow, data, noise, t=t)
     )
+
+
+def test_fourier_features_give_the_squared_loss_by_parsevals_theorem():
+    target, output, x = torch.randn(3, 5, 8, dtype=torch.float64)
+    distance = training.tangent(lambda x: torch.fft.fft(x, norm="ortho"))
+    torch.testing.assert_close(distance(target, output, x), (target - output).square().mean(dim=1))

@@ -25,32 +25,18 @@ def curvature(
     flow: Flow, x: Tensor, t: float, *, estimator: str = "jvp", cond: Cond | None = None
 ) -> Tensor:
     """∂v/∂t + (∇v)·v, the acceleration of the trajectory through each row."""
-    x, t = placed(flow, x), checked_time("t", t)
-    return Curvature(flow, estimator, cond)(x, t)
+    x, t, cond = placed(flow, x), checked_time("t", t), savables(cond)
 
+    def moved(flow: Flow, shift: Scalar) -> Tensor:
+        return flow.velocity(x + shift * velocity, t + shift, cond)
 
-class Curvature:
-    """Its first call finds out whether forward mode can follow the network's time."""
-
-    def __init__(self, flow: Flow, estimator: str, cond: Cond | None) -> None:
-        self._flow, self._cond = flow, savables(cond)
-        self._forward = None if _is_forward(estimator) else False
-
-    @torch.no_grad()
-    def __call__(self, x: Tensor, t: float) -> Tensor:
-        flow, velocity = self._flow, self._flow.velocity(x, t, self._cond)
-
-        def moved(flow: Flow, shift: Scalar) -> Tensor:
-            return flow.velocity(x + shift * velocity, t + shift, self._cond)
-
-        if self._forward is not False:
+    with torch.no_grad():
+        velocity = flow.velocity(x, t, cond)
+        if _is_forward(estimator):
             found = _slope(partial(moved, flow), x)
-            if self._forward is None:
-                # A network that rounds its time has no derivative in it, and yet depends on it.
-                net = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
-                stopped = _slope(partial(moved, flow._with(net=net)), x)
-                self._forward = not torch.equal(found, stopped)
-            if self._forward:
+            stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
+            # A network that rounds its time has no derivative in it, and yet depends on it.
+            if not torch.equal(found, _slope(partial(moved, flow._with(net=stopped)), x)):
                 return found
         step = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25)
         ahead, behind = min(step, (flow.span.end - t) / 2), min(step, (t - flow.span.start) / 2)
@@ -81,8 +67,8 @@ def posterior_covariance(
 
 def data_at(flow: Flow, x: Tensor, t: float, cond: Cond | None) -> Tensor:
     """`flow.predict(...).data`, without the passes that the noise takes."""
-    read = flow._read_at(x, t, cond)
-    return read.data.of(read.operands)
+    assert flow.deformation is None
+    return flow._read_at(x, t, cond).data_alone()
 
 
 def difference(flow: Flow, function: Callable[[Tensor], Tensor], x: Tensor, u: Tensor) -> Tensor:

@@ -47,7 +47,8 @@ class Nodes(NamedTuple):
         """`integrand(node, t)` has a value for each row, and rows are independent."""
         with torch.no_grad():
             rows = torch.stack([integrand(*node).cpu() for node in enumerate(self.times)]).double()
-        if not rows.sum().isfinite():  # A tenth of the time of looking at each.
+        # The sum takes a tenth of the time of looking at each. It may also just have overflowed.
+        if not rows.sum().isfinite():
             for node, row in (~rows.isfinite()).nonzero()[:1].tolist():
                 raise FloatingPointError(
                     f"The {name} is not finite in row {row} at t={self.times[node]:g}."
