@@ -152,10 +152,10 @@ class Tabulated(_UnitCircle):
         self._knots = (*(table.clamp(min=1e-36).log().flip(0) / 2).tolist(), 0.0)
         self._table = Resident(torch.tensor(self._knots, dtype=torch.float64, device="cpu"))
         self._hash = hash(self._knots)
-        self._size = len(table)
+        self.segments = len(table)
 
     def __repr__(self) -> str:
-        return f"Tabulated({self._size} values)"
+        return f"Tabulated({self.segments} values)"
 
     def __hash__(self) -> int:
         return self._hash
@@ -165,15 +165,15 @@ class Tabulated(_UnitCircle):
 
     def timestep(self, t: Scalar) -> Scalar:
         """The schedule's own time, n = N(1 − t) − 1, never below 0."""
-        n = clamp(self._size * (1 - t) - 1, low=0.0)
+        n = clamp(self.segments * (1 - t) - 1, low=0.0)
         # A network that truncates n must get 399, and not the 398.99997 of a float32 time.
         whole = library(n).floor(n + 0.5)
         whole = whole + (n - n.detach() if isinstance(n, Tensor) else 0.0)  # Keeps dn/dt.
-        return where(abs(n - whole) < 2e-7 * self._size, whole, n)
+        return where(abs(n - whole) < 2e-7 * self.segments, whole, n)
 
     def _segment(self, index: Scalar) -> tuple[Scalar, Scalar, Scalar]:
         """The segment that `index` falls in: its number, and log α at its two ends."""
-        index = clamp(library(index).floor(index), 0, self._size - 1)
+        index = clamp(library(index).floor(index), 0, self.segments - 1)
         if isinstance(index, Tensor):
             knots = self._table.like(index)
             return index, knots[index.long()], knots[index.long() + 1]
@@ -181,8 +181,8 @@ class Tabulated(_UnitCircle):
 
     def _log_alpha(self, t: Scalar) -> tuple[Scalar, Scalar]:
         # At a knot, to rounding, the slope is that of the segment ahead.
-        index, low, high = self._segment(t * self._size + 1e-9)
-        return high - (index + 1 - t * self._size) * (high - low), (high - low) * self._size
+        index, low, high = self._segment(t * self.segments + 1e-9)
+        return high - (index + 1 - t * self.segments) * (high - low), (high - low) * self.segments
 
     def _time_of_log_alpha(self, log_alpha: Scalar) -> Scalar:
         above: Scalar
@@ -192,4 +192,4 @@ class Tabulated(_UnitCircle):
         else:
             above = bisect.bisect_left(self._knots, log_alpha)
         index, low, high = self._segment(above - 1)
-        return (index + (log_alpha - low) / (high - low)) / self._size
+        return (index + (log_alpha - low) / (high - low)) / self.segments

@@ -162,6 +162,20 @@ def test_curvature_in_float32(mixture, x0, interpolation):
     torch.testing.assert_close(single.double(), double, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize("segments", [100, 333, 1000, 4000])
+@pytest.mark.parametrize("prediction", ["noise", "data"])
+def test_a_table_has_the_curvature_of_the_curve_that_it_samples(segments, prediction):
+    curve = rf.VariancePreserving()
+    times = 1 - torch.arange(1, segments + 1).double() / segments
+    table, t = rf.Tabulated(curve.at(times).alpha ** 2), (segments // 2 + 0.5) / segments
+    net = LAW.flow(curve, prediction).net
+    ours, exact = (
+        diagnostics.curvature(rf.Flow(net, path, prediction), DATA[:8], t)
+        for path in (table, curve)
+    )
+    assert (ours - exact).norm() < 0.01 * exact.norm()
+
+
 def test_curvature_follows_the_networks_own_clock_and_cond():
     net, x, cond = SmallNet().double(), torch.randn(2, 8).double(), {"y": torch.arange(2)}
     flow = rf.Flow(lambda x, t, y: net(x, t / 500, y), time=DDPM.timestep).convert(rf.Spherical())
@@ -234,6 +248,33 @@ def test_curvature_of_a_network_that_rounds_its_time():
     )
     ours, exact = (diagnostics.curvature(flow, DATA[:8], 0.3) for flow in (rounded, FLOW))
     torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "tick",
+    [
+        torch.round,
+        torch.Tensor.floor_,
+        torch.Tensor.long,
+        lambda n: n.to(torch.int32),
+        lambda n: n.div(1, rounding_mode="floor"),
+        lambda n: torch.full_like(n, int(n[0])),
+        lambda n: torch.bucketize(n, torch.arange(1000.0).double()),
+    ],
+)
+def test_curvature_counts_a_rounded_time_beside_a_smooth_one(tick):
+    flow = rf.Flow(lambda x, t: 0 * x + (t + tick(1000 * t).to(t) / 1000)[:, None])
+    found = diagnostics.curvature(flow, DATA[:8], 0.3003)
+    torch.testing.assert_close(found, torch.full_like(found, 2.0))
+
+
+def test_curvature_stays_exact_beside_the_rounding_of_other_things():
+    def net(x, t, y):
+        level = (0 * x).floor() + y.long()[:, None]
+        return level + torch.sin(1000 * t)[:, None]
+
+    found = diagnostics.curvature(rf.Flow(net), DATA[:8], 0.3, cond={"y": torch.ones(8)})
+    torch.testing.assert_close(found, torch.full_like(found, 1000 * math.cos(300)))
 
 
 def test_mean_curvature_of_a_network_that_rounds_only_its_early_times():

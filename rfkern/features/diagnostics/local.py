@@ -1,5 +1,6 @@
 """What a flow's derivatives say at one state and time."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -11,11 +12,12 @@ from ...theory.cond import Cond, map_leaves
 from ...theory.derivatives import best_sigma, differences, forward
 from ...theory.differentiating import differentiating, savable
 from ...theory.flow import Flow, check_flow
-from ...theory.interpolations import Point
-from ...theory.networks import check_state, state_dtype, wrapping
+from ...theory.interpolations import Point, Tabulated
+from ...theory.networks import Network, check_state, state_dtype, wrapping
 from ...theory.scalars import Scalar, checked_time, divide
 from ..divergence import divergence
 from .profile import squared
+from .rounding import RoundingWatch
 
 # Two steps of a clock of 1,000, so that a difference across it sees a whole number of them.
 _TIME_STEP = 2e-3
@@ -30,15 +32,19 @@ def curvature(
     def moved(flow: Flow, shift: Scalar) -> Tensor:
         return flow.velocity(x + shift * velocity, t + shift, cond)
 
+    def slope_with(net: Network) -> Tensor:
+        return _slope(partial(moved, flow._with(net=net)), x)
+
     with torch.no_grad():
         velocity = flow.velocity(x, t, cond)
-        if _is_forward(estimator):
-            found = _slope(partial(moved, flow), x)
+        # A table bends only at its knots, where no derivative sees it.
+        if _is_forward(estimator) and not isinstance(flow.interpolation, Tabulated):
+            found = slope_with(watch := RoundingWatch(flow.net))
             stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
-            # A network that rounds its time has no derivative in it, and yet depends on it.
-            if not torch.equal(found, _slope(partial(moved, flow._with(net=stopped)), x)):
+            # With no derivative at all in its time, a network may yet depend on it.
+            if not watch.rounded and not torch.equal(found, slope_with(stopped)):
                 return found
-        step = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25)
+        step = _time_step(flow, x)
         ahead, behind = min(step, (flow.span.end - t) / 2), min(step, (t - flow.span.start) / 2)
         # The velocity jumps at the ends of an interval of guidance.
         ahead, behind = (_within(flow, t, ahead), -_within(flow, t, -behind))
@@ -120,6 +126,13 @@ def covaried(flow: Flow, u: Tensor) -> Tensor:
 
 def savables(cond: Cond | None) -> Cond | None:
     return map_leaves(savable, cond)
+
+
+def _time_step(flow: Flow, x: Tensor) -> float:
+    step, path = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25), flow.interpolation
+    if isinstance(path, Tabulated):
+        return math.ceil(step * path.segments) / path.segments
+    return step
 
 
 def _within(flow: Flow, t: float, shift: float) -> float:
