@@ -48,6 +48,7 @@ def short_pass() -> list[Case]:
     """Each dtype, each variant of the GPU kernels, and the awkward sizes."""
     noisy = record.SOURCE | record.NOISE | record.TIME
     cases = [Case(flags=noisy, source=dtype, dest=dtype, width=4100) for dtype in DTYPES]
+    double = torch.float64
     return [
         *cases,
         Case(rows=1001, width=2),
@@ -55,6 +56,7 @@ def short_pass() -> list[Case]:
         Case(flags=EVERYTHING, reads=8, writes=3, rows_differ="operands"),
         Case(flags=EVERYTHING, reads=3, writes=2, rows_differ="places", rows=9),
         Case(rows=99, width=11, flags=EVERYTHING, rows_differ="places", alike=True),
+        Case(3000, 3, EVERYTHING, source=double, dest=double, rows_differ="records", alike=True),
     ]
 
 
