@@ -46,7 +46,7 @@ def _peer_settings(peer: Peer, case: Case) -> list[Setting]:
     return [
         Setting(f"{runs} × {steps} {method} steps", partial(averaged, method, steps, runs))
         for method, calls in PEER_METHODS.items()
-        for runs in (1, 2, 4, 8)
+        for runs in (1, 2, 4, 8, 16, 32)
         if (steps := 2 * STEPS // (calls * runs))
     ]
 
