@@ -78,11 +78,15 @@ def _live(
     alone = statistics.mean(model.steps) * model.seconds[1]
     trials, tries = (3, 1) if _FEWEST_LIVE * alone > 6 * seconds else (6, 2)
     best: dict[Policy, dict[str, Any]] = {policy: {} for policy in guesses}
+    passed_at: dict[Policy, int] = {}
     with contextlib.ExitStack() as stack:
         servers = {policy: stack.enter_context(workload.server(policy)) for policy in guesses}
         gc.freeze()  # As a server does. A full collection takes longer than most bounds.
         stack.callback(gc.unfreeze)
-        for _, (policy, bracket) in itertools.product(range(trials), brackets.items()):
+        for turn, (policy, bracket) in itertools.product(range(3 * trials), brackets.items()):
+            # After a guess far too high, the search goes on past the first trial that passes.
+            if turn >= trials and turn - passed_at.get(policy, turn) > trials // 2:
+                continue
             rate = bracket.next
             each = min(1 / rate, alone + 1e-3)  # About the time that a request keeps it busy.
             count = int(np.clip(3 * seconds / each, _FEWEST_LIVE, _MOST_LIVE))
@@ -92,6 +96,7 @@ def _live(
             share = next((share for share in shares if share <= 1), None)
             bracket.record(share is not None)
             if share is not None:
+                passed_at.setdefault(policy, turn)
                 best[policy] = {"live, 1/s": rate, "p99 ÷ bound": share, "requests": count}
     return best
 

@@ -1,7 +1,6 @@
 """The contenders as running servers, and the load that is put on them."""
 
 import bisect
-import concurrent.futures
 import contextlib
 import itertools
 import threading
@@ -127,16 +126,18 @@ def offer(submit: Submit, trace: Trace, rate: float, bound: float) -> list[float
     A spell with no request in the server is cut short, which changes no request's wait. Once the
     bound is lost beyond doubt, the remaining requests are dropped and count as late.
     """
-    latencies, futures = [10 * bound] * len(trace.times), list[Future[Tensor]]()
-    ended, late, changed = 0, 0, threading.Condition()
+    latencies, late, changed = [10 * bound] * len(trace.times), 0, threading.Condition()
+    # Thousands of finished futures would bring on collections, each longer than the bound.
+    pending: set[Future[Tensor]] = set()
 
     def note(number: int, due: float, future: Future[Tensor]) -> None:
-        nonlocal ended, late
+        nonlocal late
         if not future.cancelled() and future.exception() is None:
             latencies[number] = time.perf_counter() - due
         with changed:
-            ended, late = ended + 1, late + (latencies[number] > bound)
-            if ended == len(futures):
+            late += latencies[number] > bound
+            pending.remove(future)
+            if not pending:
                 changed.notify()
 
     began = time.perf_counter()
@@ -144,15 +145,19 @@ def offer(submit: Submit, trace: Trace, rate: float, bound: float) -> list[float
         if late > 2 + len(latencies) // 50:
             break
         with changed:
-            changed.wait_for(lambda: ended == len(futures), began + at / rate - time.perf_counter())
+            changed.wait_for(lambda: not pending, began + at / rate - time.perf_counter())
         if (early := began + at / rate - time.perf_counter()) > 0:
             began -= max(0.0, early - _IDLE_KEPT)
             time.sleep(min(early, _IDLE_KEPT))
-        futures.append(future := submit(kind, number))
+        pending.add(future := submit(kind, number))
         future.add_done_callback(partial(note, number, began + at / rate))
-    for future in concurrent.futures.wait(futures, timeout=2 * bound).not_done:
+    with changed:
+        changed.wait_for(lambda: not pending, 2 * bound)
+        left = list(pending)
+    for future in left:
         future.cancel()
-    concurrent.futures.wait(futures)
+    with changed:
+        changed.wait_for(lambda: not pending)
     submit(0, 0).result()  # The next trial must find the server idle.
     return latencies
 
