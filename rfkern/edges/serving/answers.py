@@ -11,6 +11,8 @@ from fastapi import Response
 from PIL import Image
 from torch import Tensor
 
+from ...runtime.teams import no_team
+
 MEDIA_TYPES = {
     "json": "application/json",
     "safetensors": "application/octet-stream",
@@ -24,6 +26,7 @@ def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) 
     return Response(json.dumps({"detail": detail}), status, headers, MEDIA_TYPES["json"])
 
 
+@no_team()
 def answer(results: Sequence[Tensor], seed: int, format: str) -> Response:
     samples = torch.stack(list(results)).cpu()
     if format == "safetensors":

@@ -201,7 +201,8 @@ class Engine:
             start = one_start(start, size, len(self.shape))
             size = start.shape[1:]
         size = self.shape if size is None else size
-        work = make_work(self.flow, route, start, size, self._backend, given, self._options)
+        with self._worker.making_way():
+            work = make_work(self.flow, route, start, size, self._backend, given, self._options)
         return ledger.add(work.kind, work._replace(warming=True) if warming else work, deadline)
 
 

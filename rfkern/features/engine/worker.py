@@ -19,6 +19,7 @@ from ...runtime.failure import NonFiniteError
 from ...runtime.rows import Mark, check_slot
 from ...runtime.runner import Compile
 from ...runtime.sized import SizedCalls
+from ...runtime.teams import Callers
 from ...theory.flow import Flow
 from .group import Ended, Group, Task, Work
 from .groups import Groups
@@ -66,6 +67,8 @@ class Worker:
         self._thread = threading.Thread(target=self._main, name="rfkern engine", daemon=True)
         atexit.register(self._close_at_exit)
         self._thread.start()
+        on_cpu = self._device.type == "cpu"
+        self.making_way = Callers(self._thread).making_way if on_cpu else contextlib.nullcontext
 
     def stats(self) -> Stats:
         groups, totals = self._groups, (self._call_count, self._row_count, self._padding)
