@@ -20,7 +20,7 @@ from torch import nn
 
 import rfkern as rf
 
-from . import networks, serve_http
+from . import networks, serve_http, serve_threads
 from .report import Settings, print_table, save, shape_name
 from .serve_live import Class, Submit, Workload, network_alone, offer, saturated
 from .serve_policies import DYNAMIC, ENGINE, ONE, Bracket, Model, Policy, Trace, p99
@@ -172,6 +172,15 @@ def _soak(device: torch.device) -> dict[str, object]:
 def run(settings: Settings) -> None:
     if settings.only == "soak":
         save(dataclasses.replace(settings, benchmark="soak"), _soak(settings.device))
+        return
+    if settings.only == "threads":
+        rows = [
+            {"": name} | serve_threads.measure(rf.Flow(case.make().eval()), case.shape, settings)
+            for name, case in _cases(torch.device("cpu")).items()
+            if case.classes is MIXED
+        ]
+        print_table(f"ms for one request of {serve_threads.STEPS} steps on the CPU", rows)
+        save(dataclasses.replace(settings, benchmark="threads"), rows)
         return
     cases = {name: case for name, case in _cases(settings.device).items() if settings.only in name}
     results: dict[str, Any] = {name: _measure(name, case, settings) for name, case in cases.items()}
