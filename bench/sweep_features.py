@@ -12,7 +12,6 @@ from torch import Tensor
 import rfkern as rf
 from rfkern import diagnostics, ops
 from rfkern.runtime.seeds import Seed
-from rfkern.runtime.teams import end_team
 
 from .networks import MLP
 from .timing import Run
@@ -106,19 +105,9 @@ def _engine(r: Rig) -> rf.Engine:
     return r.closing.enter_context(rf.Engine(flow, r.x.shape, 1, steps=STEPS, check=False))
 
 
-def _as_client(run: Run) -> Run:
-    """Without the OpenMP team that timing the floor leaves. `serve --only threads` times that."""
-
-    def alone() -> object:
-        end_team()
-        return run()
-
-    return alone
-
-
 def _request(r: Rig) -> Run:
     engine = _engine(r)
-    return _as_client(lambda: engine.submit(start=r.x).result())
+    return lambda: engine.submit(start=r.x).result()
 
 
 def _http(format: str, r: Rig) -> Run:
@@ -128,8 +117,7 @@ def _http(format: str, r: Rig) -> Run:
     from rfkern.serving import Api, create_app
 
     client = r.closing.enter_context(TestClient(create_app(_engine(r), Api(anonymous=True))))
-    body = {"seed": 0, "format": format}
-    return _as_client(lambda: client.post("/sample", json=body).raise_for_status())
+    return lambda: client.post("/sample", json={"seed": 0, "format": format}).raise_for_status()
 
 
 def _reward(x: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """What the theory can measure of a flow. The two plots need the `plot` extra."""
 
 from .edges.plots import plot, plot_trajectories
+from .features.diagnostics.bending import curvature
 from .features.diagnostics.fit import kl_divergence, least_loss, wasserstein_bound
-from .features.diagnostics.local import curvature, monotone_step, posterior_covariance
+from .features.diagnostics.local import monotone_step, posterior_covariance
 from .features.diagnostics.paths import (
     entropy,
     mean_curvature,

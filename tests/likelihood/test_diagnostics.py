@@ -242,51 +242,6 @@ def test_a_hidden_gradient_is_refused_and_differences_serve_it():
         )
 
 
-def test_curvature_of_a_network_that_rounds_its_time():
-    rounded = rf.Flow(
-        lambda x, n: FLOW.net(x, n.long().double() / 1000), time=lambda t: 1000 * t + 0.5
-    )
-    ours, exact = (diagnostics.curvature(flow, DATA[:8], 0.3) for flow in (rounded, FLOW))
-    torch.testing.assert_close(ours, exact, rtol=1e-4, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "tick",
-    [
-        torch.round,
-        torch.Tensor.floor_,
-        torch.Tensor.long,
-        lambda n: n.to(torch.int32),
-        lambda n: n.div(1, rounding_mode="floor"),
-        lambda n: torch.full_like(n, int(n[0])),
-        lambda n: torch.bucketize(n, torch.arange(1000.0).double()),
-    ],
-)
-def test_curvature_counts_a_rounded_time_beside_a_smooth_one(tick):
-    flow = rf.Flow(lambda x, t: 0 * x + (t + tick(1000 * t).to(t) / 1000)[:, None])
-    found = diagnostics.curvature(flow, DATA[:8], 0.3003)
-    torch.testing.assert_close(found, torch.full_like(found, 2.0))
-
-
-def test_curvature_stays_exact_beside_the_rounding_of_other_things():
-    def net(x, t, y):
-        level = (0 * x).floor() + y.long()[:, None]
-        return level + torch.sin(1000 * t)[:, None]
-
-    found = diagnostics.curvature(rf.Flow(net), DATA[:8], 0.3, cond={"y": torch.ones(8)})
-    torch.testing.assert_close(found, torch.full_like(found, 1000 * math.cos(300)))
-
-
-def test_mean_curvature_of_a_network_that_rounds_only_its_early_times():
-    def net(x, t):
-        return FLOW.net(x, t.where(t > 0.3, (1e7 * t).round() / 1e7))
-
-    # With 9 nodes, the first is far enough from t = 0 for a central difference.
-    profile = partial(diagnostics.mean_curvature, start=DATA[:8], nodes=9)
-    ours, exact = (profile(rf.Flow(f)) for f in (net, FLOW.net))
-    torch.testing.assert_close(ours.values, exact.values, rtol=1e-3, atol=1e-4)
-
-
 @pytest.mark.parametrize("t", [0.2, 0.199, 0.201, 0.8])
 def test_a_difference_in_time_stays_on_its_side_of_an_interval_of_guidance(t):
     flow = rf.Flow(SmallNet().double()).guide(3.0, null={"y": 0}, interval=(0.2, 0.8))

@@ -1,8 +1,6 @@
 """What a flow's derivatives say at one state and time."""
 
-import math
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,43 +10,11 @@ from ...theory.cond import Cond, map_leaves
 from ...theory.derivatives import best_sigma, differences, forward
 from ...theory.differentiating import differentiating, savable
 from ...theory.flow import Flow, check_flow
-from ...theory.interpolations import Point, Tabulated
-from ...theory.networks import Network, check_state, state_dtype, wrapping
-from ...theory.scalars import Scalar, checked_time, divide
+from ...theory.interpolations import Point
+from ...theory.networks import check_state, state_dtype
+from ...theory.scalars import checked_time, divide
 from ..divergence import divergence
 from .profile import squared
-from .rounding import RoundingWatch
-
-# Two steps of a clock of 1,000, so that a difference across it sees a whole number of them.
-_TIME_STEP = 2e-3
-
-
-def curvature(
-    flow: Flow, x: Tensor, t: float, *, estimator: str = "jvp", cond: Cond | None = None
-) -> Tensor:
-    """∂v/∂t + (∇v)·v, the acceleration of the trajectory through each row."""
-    x, t, cond = placed(flow, x), checked_time("t", t), savables(cond)
-
-    def moved(flow: Flow, shift: Scalar) -> Tensor:
-        return flow.velocity(x + shift * velocity, t + shift, cond)
-
-    def slope_with(net: Network) -> Tensor:
-        return _slope(partial(moved, flow._with(net=net)), x)
-
-    with torch.no_grad():
-        velocity = flow.velocity(x, t, cond)
-        # A table bends only at its knots, where no derivative sees it.
-        if _is_forward(estimator) and not isinstance(flow.interpolation, Tabulated):
-            found = slope_with(watch := RoundingWatch(flow.net))
-            stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
-            # With no derivative at all in its time, a network may yet depend on it.
-            if not watch.rounded and not torch.equal(found, slope_with(stopped)):
-                return found
-        step = _time_step(flow, x)
-        ahead, behind = min(step, (flow.span.end - t) / 2), min(step, (t - flow.span.start) / 2)
-        # The velocity jumps at the ends of an interval of guidance.
-        ahead, behind = (_within(flow, t, ahead), -_within(flow, t, -behind))
-        return (moved(flow, ahead) - moved(flow, -behind)) / (ahead + behind)
 
 
 def posterior_covariance(
@@ -66,8 +32,8 @@ def posterior_covariance(
         return data_at(flow, x, t, cond)
 
     along = covaried(flow, u.detach().to(x))
-    if _is_forward(estimator):
-        return now.beta**2 / now.alpha * _slope(lambda shift: data(x + shift * along), x)
+    if is_forward(estimator):
+        return now.beta**2 / now.alpha * slope(lambda shift: data(x + shift * along), x)
     return now.beta**2 / now.alpha * difference(flow, data, x, along)
 
 
@@ -128,29 +94,13 @@ def savables(cond: Cond | None) -> Cond | None:
     return map_leaves(savable, cond)
 
 
-def _time_step(flow: Flow, x: Tensor) -> float:
-    step, path = _TIME_STEP * (1 if flow.placement(x)[0] == x.dtype else 25), flow.interpolation
-    if isinstance(path, Tabulated):
-        return math.ceil(step * path.segments) / path.segments
-    return step
-
-
-def _within(flow: Flow, t: float, shift: float) -> float:
-    """`shift`, halved until guidance is the same at both ends of it."""
-    clock = float if flow.deformation is None else flow.deformation.inner_time
-    guided = flow.reading.guides_at(clock(t))
-    if flow.reading.guides_at(clock(t + shift)) == guided:
-        return shift
-    return _within(flow, t, shift / 2) if abs(shift) > _TIME_STEP / 8 else 0.0
-
-
-def _is_forward(estimator: str) -> bool:
+def is_forward(estimator: str) -> bool:
     if estimator not in ("jvp", "stein"):
         raise ValueError(f"estimator must be 'jvp' or 'stein', not {estimator!r}.")
     return estimator == "jvp"
 
 
-def _slope(curve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+def slope(curve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
     """The derivative at 0 of a function of one number."""
     with differentiating(recording=False, estimator="jvp"):
         derive = forward(lambda shift: (value := curve(shift), value), like.new_zeros(1))

@@ -17,7 +17,8 @@ from ...theory.methods import RK4, Method
 from ...theory.methods.base import check_free_of_grid
 from ..divergence import Estimate
 from ..sampling import trajectory
-from .local import curvature, placed, savables, trace
+from .bending import curvature
+from .local import placed, savables, trace
 from .profile import Nodes, Profile, mean_of, node_seed, squared
 
 RK4_METHOD = RK4()
