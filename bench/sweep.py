@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from torch import Tensor
 
 from .report import Settings, print_table, save, shape_name
 from .sweep_features import FEATURES, Rig
-from .timing import interleaved
+from .timing import Run, interleaved
 
 _SHOWN = 10
 
@@ -55,6 +56,12 @@ COMMANDS = [
 ]
 
 
+def _floor(x: Tensor) -> Run:
+    state = x.to(torch.promote_types(x.dtype, torch.float32), copy=True)
+    other, third = state.clone(), state.clone()
+    return lambda: torch.add(state, other, out=third)
+
+
 def _measure(name: str, given: Input, settings: Settings, closing: ExitStack) -> dict[str, object]:
     rig = Rig(given.draw(settings.device), given.draw(settings.device), closing)
     began = time.perf_counter()
@@ -64,10 +71,14 @@ def _measure(name: str, given: Input, settings: Settings, closing: ExitStack) ->
     rig.calls = 0
     run()
     calls = max(rig.calls, 1)
-    state = rig.x.to(torch.promote_types(given.dtype, torch.float32), copy=True)
-    other, third = state.clone(), state.clone()
-    runs = {"ours": run, "floor": lambda: torch.add(state, other, out=third)}
-    times = interleaved(runs, settings.device, settings.seconds / 10)
+    timed = partial(interleaved, device=settings.device, seconds=settings.seconds / 10)
+    if name.startswith(("Engine", "HTTP")) and torch.get_num_threads() > 1:
+        # In turns, the engine's OpenMP workers and the floor's would slow each other.
+        times = timed({"ours": run})
+        closing.close()
+        times |= timed({"floor": _floor(rig.x)})
+    else:
+        times = timed({"ours": run, "floor": _floor(rig.x)})
     return {
         "feature": name,
         "input": str(given),
