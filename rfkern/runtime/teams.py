@@ -10,6 +10,7 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 
 _PAUSE_SOFT = 1
 _FORKED_WITHOUT_EXEC = 0x40  # Linux's PF_FORKNOEXEC.
+_LONGEST_KEPT = 60.0  # Seconds.
 
 
 @cache
@@ -62,12 +64,14 @@ class Callers:
         self._end_team()
 
     def making_way(self) -> contextlib.AbstractContextManager[None]:
-        """`no_team`, which also ends this thread's team at its calls 1, 2, 4, 8 and so on.
+        """`no_team`, which ends this thread's team first, at calls 1, 2, 4, 8… and once a minute.
 
         A team that keeps coming back is in use, and MKL leaks 70 bytes for each new worker.
         """
-        self._local.calls = calls = getattr(self._local, "calls", 0) + 1
-        if calls.bit_count() == 1:
+        own, now = self._local, time.monotonic()
+        own.calls = getattr(own, "calls", 0) + 1
+        if own.calls.bit_count() == 1 or now >= own.due:
+            own.due = now + _LONGEST_KEPT
             self._end_team()
         return no_team()
 

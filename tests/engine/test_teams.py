@@ -1,7 +1,9 @@
 """On the CPU, idle OpenMP workers of other threads must not keep the engine's from spinning."""
 
+import itertools
 import os
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,13 +48,16 @@ def test_making_an_engine_ends_the_team_that_loaded_the_model():
     assert in_new_thread(load_and_make) == (False, True, False)
 
 
-def test_a_team_that_keeps_coming_back_is_ended_ever_more_rarely():
+def test_a_team_that_keeps_coming_back_is_ended_more_rarely_down_to_once_a_minute(monkeypatch):
+    seconds = itertools.count(0, 3)
+    monkeypatch.setattr(teams, "time", types.SimpleNamespace(monotonic=lambda: next(seconds)))
+
     def ended_at():
         had_team()
-        return [n for n in range(1, 40) if (engine.submit(steps=1).result(), not had_team())[1]]
+        return [n for n in range(1, 90) if (engine.submit(steps=1).result(), not had_team())[1]]
 
     with rf.Engine(FLOW, (3,)) as engine:
-        assert in_new_thread(ended_at) == [1, 2, 4, 8, 16, 32]
+        assert in_new_thread(ended_at) == [1, 2, 4, 8, 16, 32, 52, 64, 84]
 
 
 def test_copying_a_large_request_starts_no_team_and_the_network_keeps_its_threads():
