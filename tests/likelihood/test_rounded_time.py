@@ -31,9 +31,6 @@ def test_curvature_of_a_network_that_rounds_its_time():
         lambda n: torch.full_like(n, int(n[0])),
         lambda n: torch.bucketize(n, torch.arange(1000.0).double()),
         lambda n: torch.searchsorted(torch.arange(1000.0).double(), n),
-        lambda n: (n[:, None] - torch.arange(1000)).abs().argmin(dim=1),
-        lambda n: (n - torch.arange(1000)[:, None]).abs().argmin(dim=0),
-        lambda n: torch.full_like(n, round(n[0].item())),
     ],
 )
 def test_curvature_counts_a_rounded_time_beside_a_smooth_one(tick):
@@ -68,8 +65,6 @@ TICKS = {
     "long": torch.Tensor.long,
     "as_tensor": lambda n: torch.as_tensor(n, dtype=torch.long),
     "floordiv": lambda n: (3 * n) // 3,
-    "mod": lambda n: n - (3 * n) % 3 / 3,
-    "frac": lambda n: n - n.frac(),
     "doubled": lambda n: torch.cat([n, n]).ceil()[: len(n)],
 }
 
@@ -82,6 +77,56 @@ def test_the_difference_spans_whole_ticks_of_any_clock(tick, clock, estimator):
     for t in (0.0, 0.1, 0.2031, 0.305, 0.4, 0.5, 0.625, 0.9995):  # Some are on a tick's edge.
         found = diagnostics.curvature(flow, DATA[:8], t, estimator=estimator)
         torch.testing.assert_close(found, torch.full_like(found, 2.0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize(
+    "tick",
+    [
+        lambda n: n - n % 1,
+        lambda n: (n[:, None] - torch.arange(1000)).abs().argmin(dim=1),
+        lambda n: torch.full_like(n, round(n[0].item())),
+    ],
+)
+def test_any_other_rounding_counts_if_the_network_has_no_smooth_time(tick):
+    flow = rf.Flow(lambda x, t: 0 * x + tick(1000 * t).to(t)[:, None])
+    found = diagnostics.curvature(flow, DATA[:8], 0.3003)
+    torch.testing.assert_close(found, torch.full_like(found, 1000.0))
+
+
+ASIDES = {
+    "a check of t": lambda x, t: t.max().item(),
+    "a period": lambda x, t: (60 * t) % 6,
+    "a state of one element": lambda x, t: x[:, :1].floor(),
+    "a codebook": lambda x, t: x.argmin(dim=1),
+    "vmap": lambda x, t: torch.vmap(lambda row: (row[0] * t[0] / 2).to(x.dtype))(x),
+    "a sparse matrix": lambda x, t: torch.eye(2).to_sparse().to(x.dtype),
+    "a complex filter": lambda x, t: t / (1 + 1j * t),
+    "keywords": lambda x, t: torch.div(input=t, rounding_mode=None, other=2.0),
+    "no elements": lambda x, t: t[:0] / 2,
+}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("aside", ASIDES)
+def test_curvature_stays_exact_beside_what_is_no_clock(aside, rows):
+    def net(x, t):
+        ASIDES[aside](x, t)
+        return 0 * x + torch.sin(1000 * t)[:, None]
+
+    found = diagnostics.curvature(rf.Flow(net), DATA[:rows], 0.3)
+    torch.testing.assert_close(found, torch.full_like(found, 1000 * math.cos(300)))
+
+
+@pytest.mark.parametrize("fraction", [lambda n: n - n.long(), torch.frac, lambda n: n % 1])
+def test_interpolating_in_a_table_does_not_widen_the_difference(fraction):
+    table = torch.arange(21.0).double() ** 2
+
+    def net(x, t):
+        below = (20 * t).long()
+        return 0 * x + table[below].lerp(table[below + 1], fraction(20 * t))[:, None]
+
+    found = diagnostics.curvature(rf.Flow(net), DATA[:8], 0.305)
+    torch.testing.assert_close(found, torch.full_like(found, 20.0 * (7**2 - 6**2)))
 
 
 def test_a_map_of_time_may_do_the_rounding():

@@ -31,7 +31,7 @@ def curvature(
     x, t, cond = placed(flow, x), checked_time("t", t), savables(cond)
     # A table bends only at its knots, where no derivative sees it.
     by_derivative = is_forward(estimator) and not isinstance(flow.interpolation, Tabulated)
-    watch = RoundingWatch(len(x))
+    watch = RoundingWatch()
 
     def moved(flow: Flow, shift: Scalar) -> Tensor:
         return flow.velocity(x + shift * velocity, t + shift, cond)
@@ -40,42 +40,37 @@ def curvature(
         return slope(partial(moved, flow._with(net=net)), x)
 
     with torch.no_grad():
-        watched, across = flow._with(net=wrapping(flow.net, watch.over(flow.net))), None
+        watched = flow._with(net=wrapping(flow.net, watch.over(flow.net)))
         velocity = watched.velocity(x, t, cond)
-        # Only now: a map of time that rounds leaves no derivative, which is found below.
-        watched = watched._with(time=flow.time and watch.over(flow.time))
-        difference = partial(_difference, partial(moved, watched), watch, flow, t, _step(flow, x))
-        if watch.take() or not by_derivative:
-            across, stepped = difference()
-            if stepped or not by_derivative:
-                return across
-        found = slope_with(flow.net)
-        stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
-        # With no derivative at all in its time, a network may yet depend on it.
-        if not torch.equal(found, slope_with(stopped)):
-            return found
-        return difference()[0] if across is None else across
+        rounded = watch.take()
+        if by_derivative and not rounded:
+            found = slope_with(flow.net)
+            stopped = wrapping(flow.net, lambda x, t, **cond: flow.net(x, t.detach(), **cond))
+            # With no derivative at all in its time, a network may yet depend on it.
+            if not torch.equal(found, slope_with(stopped)):
+                return found
+        watched = (watched if rounded else flow)._with(time=flow.time and watch.over(flow.time))
+        return _difference(partial(moved, watched), watch, flow, t, _step(flow, x))
 
 
 def _difference(
     moved: Callable[[float], Tensor], watch: RoundingWatch, flow: Flow, t: float, step: float
-) -> tuple[Tensor, bool]:
-    """A difference over whole ticks of the network's clock, and whether it has such a clock."""
+) -> Tensor:
+    """Over whole ticks of the network's clock, or else over t ± `step`."""
     rooms = (flow.span.end - t) / 2, (t - flow.span.start) / 2
-    uneven: list[Tensor] = []
+    attempts = []
     for _ in range(_ATTEMPTS):
         # The velocity jumps at the ends of an interval of guidance.
         ahead = _within(flow, t, min(step, rooms[0]))
         behind = _within(flow, t, -min(step, rooms[1]))
         early, before, late, after = moved(behind), watch.take(), moved(ahead), watch.take()
-        found, factor = (late - early) / (ahead - behind), stretch(before, after)
-        if factor in (None, 1):
-            return found, bool(factor or uneven)
-        uneven.append(found)
+        attempts.append((late - early) / (ahead - behind))
+        if (factor := stretch(before, after)) == 1:
+            return attempts[-1]
         if (width := factor * (ahead - behind)) > _WIDEST:
             break
         step = max(width / 2, width - min(rooms))
-    return uneven[0], True
+    return attempts[0]
 
 
 def _step(flow: Flow, x: Tensor) -> float:
