@@ -4,12 +4,10 @@ A capture that fails can damage torch's allocator, so the causes are looked for 
 mode sees only this thread, where torch's synchronisation check would raise in all of them.
 """
 
-import contextlib
-import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from ..theory.switches import uncompiled
 
 aten = torch.ops.aten
 _LIBRARIES = str(Path(torch.__file__).parent), str(Path(__file__).parent)
@@ -52,9 +52,13 @@ class Rehearsal(TorchDispatchMode):
     def run(self, call: Callable[[], object]) -> None:
         with (
             torch.nn.modules.module.register_module_forward_pre_hook(self._note),
-            _uncompiled(),
+            uncompiled(),  # Dynamo gives up for good on what it first meets under a dispatch mode.
+            warnings.catch_warnings(),
             self,
         ):
+            warnings.filterwarnings(
+                "ignore", "Using `torch.compile.module.` when there are global hooks"
+            )
             call()
 
     def _note(self, module: torch.nn.Module, _: object) -> None:
@@ -104,16 +108,3 @@ class Rehearsal(TorchDispatchMode):
         if lifted or any(copies or tensor.numel() > 1 for tensor in elsewhere):
             return "it copies between host and device", "Keep that tensor in a buffer on the device"
         return None
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Dynamo gives up for good on a function that it first meets under a dispatch mode."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with torch.compiler.set_stance("force_eager"), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Using `torch.compile.module.` when there are global hooks"
-        )
-        yield

@@ -53,7 +53,7 @@ def end_team() -> None:
 
 
 class Callers:
-    """The threads that hand work to `worker`. That which makes this one makes way at once."""
+    """The threads that hand work to `worker`. The one that creates this makes way at once."""
 
     def __init__(self, worker: threading.Thread) -> None:
         self._spared, self._local = {worker.native_id}, threading.local()

@@ -1,7 +1,6 @@
 """The conditions under which a user's network is differentiated, and the check that it can be."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+
+from .switches import plain_attention
 
 _DIFFERENTIATING = ContextVar("differentiating", default=False)
 _TRUSTED = ContextVar("trusted", default=False)
@@ -99,34 +99,3 @@ class ContiguousGroupNorm(TorchFunctionMode):
         if func is torch.nn.functional.group_norm and args:
             args = args[0].contiguous(), *args[1:]
         return func(*args, **(kwargs or {}))
-
-
-def plain_attention(wanted: bool) -> contextlib.AbstractContextManager[None]:
-    """Fused attention has one backward pass, and no forward mode or second derivative."""
-    wanted = wanted and not torch.compiler.is_compiling()
-    return _PLAIN_ATTENTION if wanted else contextlib.nullcontext()
-
-
-class _PlainAttention:
-    """The switches belong to the process, so the last thread to leave restores them."""
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._users:
-                mha = torch.backends.mha
-                self._restore.enter_context(sdpa_kernel(SDPBackend.MATH))
-                self._restore.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-                mha.set_fastpath_enabled(False)
-            self._users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if not self._users:
-                self._restore.close()
-
-
-_PLAIN_ATTENTION = _PlainAttention()

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .combination import Combination
 from .cond import Cond, map_leaves
-from .differentiating import plain_attention, savable
+from .differentiating import savable
 from .networks import Network, wrapping
 from .prediction import Read
 from .readings import Direct
 from .scalars import clamp
 from .source import Source
+from .switches import plain_attention
 from .watching import is_transformed, is_watched
 
 # From a batch of data to one log reward for each row.

@@ -1,16 +1,15 @@
 """Reads the clock of a network that rounds its time, which a derivative passes over in silence."""
 
-import contextlib
 import math
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.overrides import TorchFunctionMode
+
+from ...theory.switches import uncompiled
 
 _CASTS = ("long", "int", "short", "to", "type", "type_as", "as_tensor", "tensor")
 _ROUNDINGS = ("round", "floor", "ceil", "trunc")
@@ -20,8 +19,6 @@ _FRACTIONS = ("sub", "isub", "frac", "remainder", "mod", "fmod")
 
 # A tensor with more values a row is an embedding of the time, and is followed no further.
 _MOST_A_ROW = 4
-
-_STANCE = threading.RLock()
 
 
 class Ticks(NamedTuple):
@@ -45,7 +42,7 @@ class RoundingWatch(TorchFunctionMode):
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             self._times, self._most = {id(args[-1]): args[-1]}, _MOST_A_ROW * args[-1].numel()
-            with _uncompiled(), self:
+            with uncompiled(), self:  # Compiled code would hide its operators.
                 return function(*args, **kwargs)
 
         return watched
@@ -74,16 +71,6 @@ class RoundingWatch(TorchFunctionMode):
                 if name in _FRACTIONS:
                     self._fractions.append(_first(each))
         return result
-
-
-@contextlib.contextmanager
-def _uncompiled() -> Iterator[None]:
-    """Compiled code would hide its operators. The stance belongs to the process, hence the lock."""
-    if "torch._dynamo" not in sys.modules:
-        yield
-        return
-    with _STANCE, torch.compiler.set_stance("force_eager"):
-        yield
 
 
 def _ticks(
